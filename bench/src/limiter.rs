@@ -1,0 +1,113 @@
+//! `Limiter::check` beside governor, with string keys.
+
+use std::{hint::black_box, num::NonZeroU32, thread};
+
+use governor::{Quota, RateLimiter};
+use tidegate::{Algorithm, Limiter};
+
+use crate::measure::{Keys, heap_bytes, medians, nanos_per_call, worst_call};
+
+const CALLS: u64 = 1_000_000;
+/// A slow refill keeps every key live, and the burst is more than a run can use. So each call
+/// finds its key, is admitted, and writes.
+const BURST: u32 = 100_000_000;
+const REFILL: &str = "1/min";
+
+pub(crate) fn governor_quota() -> Quota {
+    Quota::per_minute(NonZeroU32::MIN).allow_burst(NonZeroU32::new(BURST).expect("not zero"))
+}
+
+fn tidegate() -> Limiter {
+    let builder = Limiter::builder(REFILL.parse().expect("a rate"));
+    builder.burst(BURST.into()).build().expect("valid settings")
+}
+
+/// Fills a limiter, and reports its bytes per key and its worst call in milliseconds.
+fn fill(count: u64, check: impl Fn(&String) -> bool) -> (f64, f64) {
+    let (mut keys, before) = (Keys::new(count, 0), heap_bytes());
+    let worst = worst_call(count, |number| check(keys.nth(number)));
+    ((heap_bytes() - before) as f64 / count as f64, worst.as_secs_f64() * 1e3)
+}
+
+fn timed(count: u64, threads: u64, check: impl Fn(&String) -> bool + Sync) -> impl FnMut() -> f64 {
+    let mut round = 0;
+    move || {
+        round += threads;
+        let on_thread = |seed| {
+            let mut keys = Keys::new(count, seed);
+            nanos_per_call(CALLS, || check(black_box(keys.any())))
+        };
+        thread::scope(|scope| {
+            let spawn = |thread| scope.spawn(move || on_thread(round + thread));
+            let threads: Vec<_> = (0..threads).map(spawn).collect();
+            threads.into_iter().map(|thread| thread.join().expect("no panic")).fold(0.0, f64::max)
+        })
+    }
+}
+
+pub(crate) fn run() {
+    println!("Limiter::check beside governor, string keys: ns per call, less making the key");
+    println!(
+        "      keys threads  tidegate  governor  (ratio)  foldhash  (ratio)   bytes/key  worst call, ms"
+    );
+    for count in [1, 10_000, 1_000_000, 10_000_000] {
+        let ours = tidegate();
+        let default = RateLimiter::keyed(governor_quota());
+        let hasher = foldhash::fast::RandomState::default();
+        let folded = RateLimiter::dashmap_with_hasher(governor_quota(), hasher);
+        let ours = |key: &String| ours.check(key).is_allowed();
+        let default = |key: &String| default.check_key(key).is_ok();
+        let folded = |key: &String| folded.check_key(key).is_ok();
+
+        let (their_bytes, their_worst) = fill(count, folded);
+        fill(count, default);
+        let (bytes, worst) = fill(count, ours);
+        for threads in [1, 2] {
+            let [making_keys, ours, default, folded] = medians([
+                &mut timed(count, threads, |_| true),
+                &mut timed(count, threads, ours),
+                &mut timed(count, threads, default),
+                &mut timed(count, threads, folded),
+            ]);
+            let [ours, default, folded] = [ours, default, folded].map(|ns| ns - making_keys);
+            print!("{count:>10} {threads:>7} {ours:>9.1}");
+            print!(
+                " {default:>9.1} ({:>5.2}x) {folded:>9.1} ({:>5.2}x)",
+                default / ours,
+                folded / ours
+            );
+            if threads == 1 {
+                print!("  {bytes:>4.1} vs {their_bytes:<3.0}  {worst:.1} vs {their_worst:.0}");
+            }
+            println!();
+        }
+    }
+}
+
+pub(crate) fn algorithms() {
+    println!("Limiter::check by algorithm: ns per call");
+    println!("{:>16} {:>9} {:>9} {:>9}", "keys", 1, 10_000, 1_000_000);
+    for algorithm in Algorithm::ALL {
+        print!("{:>16}", algorithm.name());
+        for count in [1, 10_000, 1_000_000] {
+            let limiter = match algorithm {
+                Algorithm::TokenBucket => Ok(tidegate()),
+                Algorithm::LeakyBucket => {
+                    let builder = Limiter::builder(REFILL.parse().expect("a rate"));
+                    builder.algorithm(algorithm).queue(BURST.into()).build()
+                }
+                _ => {
+                    let rate = format!("{BURST}/h").parse().expect("a rate");
+                    Limiter::builder(rate).algorithm(algorithm).build()
+                }
+            };
+            let limiter = limiter.expect("valid settings");
+            let check = |key: &String| limiter.check(key).is_allowed();
+            fill(count, check);
+            let [making_keys, checking] =
+                medians([&mut timed(count, 1, |_| true), &mut timed(count, 1, check)]);
+            print!(" {:>9.1}", checking - making_keys);
+        }
+        println!();
+    }
+}

@@ -1,0 +1,30 @@
+//! Tidegate's benchmarks. Each runs beside its peer, checks the answers, and prints ratios.
+
+mod limiter;
+mod measure;
+
+use std::{alloc::System, process::ExitCode};
+
+use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
+
+#[global_allocator]
+static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+
+const BENCHMARKS: &[(&str, fn())] =
+    &[("limiter", limiter::run), ("algorithms", limiter::algorithms)];
+
+fn main() -> ExitCode {
+    let wanted: Vec<String> = std::env::args().skip(1).collect();
+    let names: Vec<&str> = BENCHMARKS.iter().map(|(name, _)| *name).collect();
+    if let Some(unknown) = wanted.iter().find(|name| !names.contains(&name.as_str())) {
+        eprintln!("no benchmark `{unknown}`; there are: {}", names.join(", "));
+        return ExitCode::from(2);
+    }
+    for (name, run) in BENCHMARKS {
+        if wanted.is_empty() || wanted.iter().any(|wanted| wanted == name) {
+            run();
+            println!();
+        }
+    }
+    ExitCode::SUCCESS
+}

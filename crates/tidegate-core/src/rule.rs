@@ -1,0 +1,99 @@
+//! One interface over the five algorithms.
+
+use crate::{Micros, Outcome, State, bucket::Bucket, window::Window};
+
+/// A checked [`Quota`](crate::Quota), ready to decide with.
+///
+/// Asking ([`fits`](Self::fits)) is apart from taking ([`charge`](Self::charge)), so that a caller
+/// can charge several counters or none.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Rule(pub(crate) Kind);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Bucket(Bucket),
+    Window(Window),
+}
+
+impl Rule {
+    /// The most that is available at once: a bucket's burst, or a window's count.
+    #[inline]
+    pub fn capacity(&self) -> u64 {
+        match &self.0 {
+            Kind::Bucket(bucket) => bucket.burst,
+            Kind::Window(window) => window.limit,
+        }
+    }
+
+    /// Whether `cost` would be admitted now. A cost of 0 fits when a cost of 1 would.
+    #[inline]
+    pub fn fits(&self, state: &State, now: Micros, cost: u64) -> bool {
+        match &self.0 {
+            Kind::Bucket(bucket) => bucket.fits(state.word(), now, cost.max(1)),
+            Kind::Window(window) => window.fits(state, now, cost.max(1)),
+        }
+    }
+
+    /// Takes a `cost` that [`fits`](Self::fits).
+    ///
+    /// `may_grow` is asked before the state takes that many more [heap bytes](State::heap_bytes).
+    /// If it says no, the state remembers times less finely, which only ever makes it stricter.
+    #[inline]
+    pub fn charge(
+        &self,
+        state: &mut State,
+        now: Micros,
+        cost: u64,
+        may_grow: impl FnOnce(usize) -> bool,
+    ) {
+        match &self.0 {
+            _ if cost == 0 => {}
+            Kind::Bucket(bucket) => *state = State::Word(bucket.charge(state.word(), now, cost)),
+            Kind::Window(window) => window.charge(state, now, cost, may_grow),
+        }
+    }
+
+    /// Describes the counter. `refused` is the cost that did not fit, if one did not.
+    #[inline(always)]
+    pub fn outcome(&self, state: &State, now: Micros, refused: Option<u64>) -> Outcome {
+        let refused = refused.map(|cost| cost.max(1));
+        match &self.0 {
+            Kind::Bucket(bucket) => bucket.outcome(state.word(), now, refused),
+            Kind::Window(window) => window.outcome(state, now, refused),
+        }
+    }
+
+    /// How much of the capacity is in use, rounded up. Debt counts, so it can be more than all.
+    pub fn used(&self, state: &State, now: Micros) -> u64 {
+        match &self.0 {
+            Kind::Bucket(bucket) => bucket.used(state.word(), now),
+            Kind::Window(window) => window.used(state, now),
+        }
+    }
+
+    /// Whether forgetting the state would change nothing.
+    #[inline]
+    pub fn is_idle(&self, state: &State, now: Micros) -> bool {
+        match &self.0 {
+            Kind::Bucket(bucket) => bucket.missing(state.word(), now) == 0,
+            Kind::Window(window) => window.used(state, now) == 0,
+        }
+    }
+
+    /// Takes over a state that `old` wrote, keeping what was used. The two rules must be of one
+    /// algorithm, and if it is a window, of one period.
+    pub fn adopt(&self, old: &Self, state: &mut State, now: Micros) {
+        if let (Kind::Bucket(new), Kind::Bucket(old)) = (&self.0, &old.0) {
+            *state = State::Word(new.adopt(old, state.word(), now));
+        }
+    }
+
+    /// Whether both are buckets, or both count over the same windows.
+    pub fn has_same_span(&self, other: &Self) -> bool {
+        match (&self.0, &other.0) {
+            (Kind::Bucket(_), Kind::Bucket(_)) => true,
+            (Kind::Window(one), Kind::Window(other)) => one.span == other.span,
+            _ => false,
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! Counters in this process: locked shards of a table of fingerprints.
+
+#![cfg_attr(not(feature = "policy"), allow(dead_code, reason = "`Limiter` needs only a part"))]
+
+mod budget;
+mod rules;
+mod shard;
+mod slot;
+mod table;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    hash::{BuildHasher, RandomState},
+    sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+};
+
+use parking_lot::{Mutex, MutexGuard};
+use siphasher::sip128::SipHasher13;
+use smallvec::SmallVec;
+use tidegate_core::{Micros, Outcome, Rule};
+
+use budget::Budget;
+pub(crate) use rules::KnownRule;
+use rules::Rules;
+pub use rules::TooManyRates;
+use shard::Shard;
+pub(crate) use slot::Fingerprint;
+
+pub(crate) const DEFAULT_MAX_MEMORY: usize = 1 << 30;
+const LEAST_MAX_MEMORY: usize = 1 << 20;
+
+/// The fewest shards. The fingerprint counts on 8 bits from the shard's number.
+const MIN_SHARDS: usize = 256;
+/// A resize copies one shard under its lock; this size keeps that to a few milliseconds.
+const MAX_SHARD_BYTES: usize = 4 << 20;
+const MAX_SHARDS: usize = 1 << 16;
+/// One shard is swept for idle counters this often, by whichever call comes along.
+const SWEEP_EVERY: Micros = 100_000;
+
+/// What the counters in memory amount to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryUsage {
+    /// Counters held, including idle ones not yet reclaimed.
+    pub keys: usize,
+    /// Bytes they take.
+    pub bytes: usize,
+    /// Counters that were dropped while in use, because memory was at its cap.
+    pub evictions: u64,
+}
+
+/// One counter's part in a request.
+pub(crate) struct Charge<'a> {
+    pub(crate) key: Fingerprint,
+    pub(crate) rule: &'a KnownRule,
+    pub(crate) cost: u64,
+    /// A shadow charge is taken with the others if it fits, and stops nothing if it does not.
+    pub(crate) shadow: bool,
+}
+
+pub(crate) struct MemoryStore {
+    shards: Box<[Padded]>,
+    shared: Shared,
+    next_sweep: AtomicU64,
+    sweep_cursor: AtomicUsize,
+}
+
+/// Keeps two shards' locks off one cache line.
+#[derive(Default)]
+#[repr(align(64))]
+struct Padded(Mutex<Shard>);
+
+struct Shared {
+    rules: Rules,
+    budget: Budget,
+}
+
+/// Makes fingerprints under a secret key, so that nobody can choose keys that collide.
+#[derive(Clone, Copy)]
+pub(crate) struct Fingerprinter(u64, u64);
+
+impl Fingerprinter {
+    pub(crate) fn random() -> Self {
+        let random = RandomState::new();
+        Self(random.hash_one(0), random.hash_one(1))
+    }
+
+    /// An independent fingerprinter for the keys of one limit.
+    pub(crate) fn within(self, scope: &[u8]) -> Self {
+        let (first, second) = self.hash(scope);
+        Self(first, second)
+    }
+
+    #[inline(always)]
+    pub(crate) fn of(self, key: &[u8]) -> Fingerprint {
+        let (first, second) = self.hash(key);
+        Fingerprint::new(first, second)
+    }
+
+    #[inline(always)]
+    fn hash(self, bytes: &[u8]) -> (u64, u64) {
+        SipHasher13::new_with_keys(self.0, self.1).hash(bytes).as_u64()
+    }
+}
+
+impl MemoryStore {
+    pub(crate) fn new(max_memory: usize) -> Self {
+        Self::with_rules(max_memory, Rules::default())
+    }
+
+    pub(crate) fn for_one_rule(max_memory: usize, rule: Rule) -> (Self, KnownRule) {
+        let (rules, known) = Rules::starting_with(rule);
+        (Self::with_rules(max_memory, rules), known)
+    }
+
+    fn with_rules(max_memory: usize, rules: Rules) -> Self {
+        let shards = (max_memory / MAX_SHARD_BYTES).clamp(MIN_SHARDS, MAX_SHARDS);
+        Self {
+            shards: (0..shards.next_power_of_two()).map(|_| Padded::default()).collect(),
+            shared: Shared { rules, budget: Budget::new(max_memory.max(LEAST_MAX_MEMORY)) },
+            next_sweep: 0.into(),
+            sweep_cursor: 0.into(),
+        }
+    }
+
+    pub(crate) fn register(&self, rule: &Rule) -> Result<KnownRule, TooManyRates> {
+        self.shared.rules.register(rule)
+    }
+
+    #[inline]
+    fn shard_of(&self, key: Fingerprint) -> usize {
+        key.shard as usize & (self.shards.len() - 1)
+    }
+
+    #[inline]
+    fn lock(&self, shard: usize, now: Micros) -> MutexGuard<'_, Shard> {
+        let mut shard = self.shards[shard].0.lock();
+        shard.now = shard.now.max(now);
+        shard
+    }
+
+    /// Charges one counter, if the cost fits.
+    #[inline(always)]
+    pub(crate) fn charge(
+        &self,
+        key: Fingerprint,
+        rule: &KnownRule,
+        cost: u64,
+        now: Micros,
+    ) -> Outcome {
+        self.sweep_if_due(now);
+        self.lock(self.shard_of(key), now).decide(&self.shared, key, rule, cost, true)
+    }
+
+    /// Charges every counter or none, and reports each one's outcome in order. No counter may
+    /// appear twice.
+    pub(crate) fn charge_all<'a>(
+        &self,
+        charges: impl ExactSizeIterator<Item = Charge<'a>> + Clone,
+        now: Micros,
+        mut report: impl FnMut(Outcome),
+    ) {
+        if charges.len() == 1 {
+            return charges.for_each(|one| report(self.charge(one.key, one.rule, one.cost, now)));
+        }
+        self.sweep_if_due(now);
+
+        // Locks are always taken in one order, so two requests cannot each wait for the other.
+        let mut order: SmallVec<[usize; 8]> =
+            charges.clone().map(|c| self.shard_of(c.key)).collect();
+        order.sort_unstable();
+        order.dedup();
+        let mut locked: SmallVec<[_; 8]> = order.iter().map(|&at| self.lock(at, now)).collect();
+        let position = |key| order.partition_point(|&at| at < self.shard_of(key));
+
+        let all_fit = charges.clone().all(|Charge { key, rule, cost, shadow }| {
+            shadow || locked[position(key)].fits(&self.shared, key, rule, cost)
+        });
+        for Charge { key, rule, cost, .. } in charges {
+            report(locked[position(key)].decide(&self.shared, key, rule, cost, all_fit));
+        }
+    }
+
+    #[inline]
+    pub(crate) fn sweep_if_due(&self, now: Micros) {
+        let due = self.next_sweep.load(Relaxed);
+        if now >= due {
+            self.sweep(due, now);
+        }
+    }
+
+    #[cold]
+    fn sweep(&self, due: Micros, now: Micros) {
+        if self.next_sweep.compare_exchange(due, now + SWEEP_EVERY, Relaxed, Relaxed).is_ok() {
+            let shard = self.sweep_cursor.fetch_add(1, Relaxed) & (self.shards.len() - 1);
+            self.lock(shard, now).sweep(&self.shared);
+        }
+    }
+
+    pub(crate) fn usage(&self) -> MemoryUsage {
+        let mut usage = MemoryUsage { keys: 0, bytes: self.shared.budget.held(), evictions: 0 };
+        for shard in &self.shards {
+            let shard = shard.0.lock();
+            usage.keys += shard.len();
+            usage.evictions += shard.evictions;
+        }
+        usage
+    }
+}

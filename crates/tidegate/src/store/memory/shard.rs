@@ -1,0 +1,208 @@
+//! The counters behind one lock: finding, creating, reclaiming and evicting them.
+
+use slab::Slab;
+use tidegate_core::{Micros, Outcome, Rule, State};
+
+use super::{
+    Shared,
+    rules::{KnownRule, RuleId, RuleLookup},
+    slot::{Content, Fingerprint, Slot},
+    table::Table,
+};
+
+/// How many counters are weighed to pick one to evict.
+const SAMPLE: usize = 8;
+
+#[derive(Default)]
+pub(super) struct Shard {
+    table: Table,
+    /// The latest time seen here. Time never runs backwards for a counter.
+    pub(super) now: Micros,
+    spilled: Slab<State>,
+    pub(super) evictions: u64,
+}
+
+impl Shard {
+    pub(super) fn len(&self) -> usize {
+        self.table.len()
+    }
+
+    /// Asks a counter about `cost`, and takes it if it fits and `charge` is set.
+    #[inline(always)]
+    pub(super) fn decide(
+        &mut self,
+        shared: &Shared,
+        key: Fingerprint,
+        known: &KnownRule,
+        cost: u64,
+        charge: bool,
+    ) -> Outcome {
+        let (rule, now) = (&known.rule, self.now);
+        self.visit(shared, key, known, |state, granted| {
+            let fits = rule.fits(state, now, cost);
+            if fits && charge {
+                rule.charge(state, now, cost, |bytes| {
+                    *granted = if shared.budget.take_for_history(bytes) { bytes } else { 0 };
+                    *granted > 0
+                });
+            }
+            rule.outcome(state, now, (!fits).then_some(cost))
+        })
+    }
+
+    pub(super) fn fits(
+        &mut self,
+        shared: &Shared,
+        key: Fingerprint,
+        known: &KnownRule,
+        cost: u64,
+    ) -> bool {
+        let now = self.now;
+        self.visit(shared, key, known, |state, _| known.rule.fits(state, now, cost))
+    }
+
+    /// Runs `act` on a counter's state in the terms of `known`, and stores what it leaves. `act`
+    /// reports the bytes it took from the budget.
+    #[inline(always)]
+    fn visit<T>(
+        &mut self,
+        shared: &Shared,
+        key: Fingerprint,
+        known: &KnownRule,
+        act: impl FnOnce(&mut State, &mut usize) -> T,
+    ) -> T {
+        // A zero rate leaves the counter alone, so that lifting it again refills nothing.
+        let found = if known.rule.capacity() == 0 { Err(0) } else { self.table.find(key) };
+        let (mut state, mut booked) = (State::default(), 0);
+        if let Ok(at) = found {
+            let slot = self.table.slot_mut(at);
+            slot.mark_seen_again();
+            state = match slot.content() {
+                Content::Word(word) => State::Word(word),
+                Content::Spilled(index) => self.spilled.remove(index),
+            };
+            booked = state.heap_bytes();
+            if slot.rule() != known.id {
+                state = adopted(shared, slot.rule(), &known.rule, state, self.now);
+                slot.set_rule(known.id);
+            }
+        }
+
+        let mut granted = 0;
+        let answer = act(&mut state, &mut granted);
+        if booked + granted > 0 {
+            shared.budget.settle_history(booked + granted, state.heap_bytes());
+        }
+
+        let content = match state {
+            State::Word(word) => Content::Word(word),
+            history => Content::Spilled(self.spilled.insert(history)),
+        };
+        match (found, content) {
+            (Ok(at), _) => self.table.slot_mut(at).set_content(content),
+            (Err(_), Content::Word(0)) => {}
+            (Err(at), _) => self.insert(shared, key, at, Slot::new(key, known.id, content)),
+        }
+        answer
+    }
+
+    #[inline(never)]
+    fn insert(&mut self, shared: &Shared, key: Fingerprint, mut at: usize, slot: Slot) {
+        if self.table.is_full() {
+            self.make_room(shared, at);
+            let (Ok(moved) | Err(moved)) = self.table.find(key);
+            at = moved;
+        }
+        let booked = self.table.bytes();
+        self.table.insert(at, slot);
+        shared.budget.settle_table(booked, self.table.bytes());
+    }
+
+    fn make_room(&mut self, shared: &Shared, near: usize) {
+        let rules = shared.rules.read();
+        let growth = Table::bytes_for(self.len() + 1).saturating_sub(self.table.bytes());
+        let granted = shared.budget.take_for_table(growth);
+        // A shard with too few keys to sample grows regardless: a few hundred bytes, at most.
+        if granted || self.len() < SAMPLE {
+            let booked = self.table.bytes() + if granted { growth } else { 0 };
+            self.rebuild(shared, &rules, self.count_live(&rules) + 1);
+            shared.budget.settle_table(booked, self.table.bytes());
+        } else {
+            self.evict(shared, &rules, near);
+        }
+    }
+
+    /// Gives memory back if a quarter of the counters or more are idle.
+    pub(super) fn sweep(&mut self, shared: &Shared) {
+        let rules = shared.rules.read();
+        let live = self.count_live(&rules);
+        if 4 * live <= 3 * self.len() {
+            let booked = self.table.bytes();
+            self.rebuild(shared, &rules, live);
+            shared.budget.settle_table(booked, self.table.bytes());
+        }
+    }
+
+    fn count_live(&self, rules: &RuleLookup<'_>) -> usize {
+        let is_idle =
+            |slot| inspect(slot, &self.spilled, rules, |rule, state| rule.is_idle(state, self.now));
+        self.table.iter().filter(|slot| !is_idle(slot)).count()
+    }
+
+    /// Moves the counters that are not idle to a table for `keys` keys.
+    fn rebuild(&mut self, shared: &Shared, rules: &RuleLookup<'_>, keys: usize) {
+        let (mut old, mut kept) = (std::mem::take(&mut self.spilled), Slab::new());
+        let live = self.table.iter().copied().filter_map(|mut slot| {
+            if inspect(&slot, &old, rules, |rule, state| rule.is_idle(state, self.now)) {
+                return None;
+            }
+            if let Content::Spilled(index) = slot.content() {
+                slot.set_content(Content::Spilled(kept.insert(old.remove(index))));
+            }
+            Some(slot)
+        });
+        self.table = Table::build(keys, live);
+        self.spilled = kept;
+        shared.budget.settle_history(old.iter().map(|(_, state)| state.heap_bytes()).sum(), 0);
+    }
+
+    /// Drops the counter that matters least among a few: an idle one, else one seen only once,
+    /// else the one with the smallest share of its limit used. A flood of one-hit keys therefore
+    /// evicts itself.
+    fn evict(&mut self, shared: &Shared, rules: &RuleLookup<'_>, near: usize) {
+        let weigh = |slot: &Slot| {
+            inspect(slot, &self.spilled, rules, |rule, state| {
+                let used = rule.used(state, self.now);
+                let share = used as f32 / rule.capacity().max(1) as f32;
+                // Floats that are not negative sort as their bits do.
+                (used > 0, slot.was_seen_again(), share.to_bits())
+            })
+        };
+        let sample = self.table.iter_from(near).take(SAMPLE).map(|(at, slot)| (weigh(slot), at));
+        let Some(((in_use, ..), at)) = sample.min() else { return };
+        self.evictions += u64::from(in_use);
+        if let Content::Spilled(index) = self.table.remove(at).content() {
+            shared.budget.settle_history(self.spilled.remove(index).heap_bytes(), 0);
+        }
+    }
+}
+
+#[inline]
+fn inspect<T>(
+    slot: &Slot,
+    spilled: &Slab<State>,
+    rules: &RuleLookup<'_>,
+    read: impl Fn(&Rule, &State) -> T,
+) -> T {
+    let rule = rules.get(slot.rule());
+    match slot.content() {
+        Content::Word(word) => read(rule, &State::Word(word)),
+        Content::Spilled(index) => read(rule, &spilled[index]),
+    }
+}
+
+#[cold]
+fn adopted(shared: &Shared, old: RuleId, new: &Rule, mut state: State, now: Micros) -> State {
+    new.adopt(shared.rules.read().get(old), &mut state, now);
+    state
+}
