@@ -7,9 +7,9 @@
 
 use std::num::NonZeroU64;
 
-use crate::{Micros, Outcome, Rate, Retry, div_ceil, div_floor, gcd, wide_mul};
+use crate::{Micros, Rate, Retry, div_ceil, div_floor, gcd, wide_mul};
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Bucket {
     drops_per_micro: NonZeroU64,
     drops_per_token: NonZeroU64,
@@ -54,11 +54,6 @@ impl Bucket {
         wide_mul(now, self.drops_per_micro.get())
     }
 
-    #[inline]
-    fn time_to_refill(&self, drops: u128) -> Micros {
-        div_ceil(drops, self.drops_per_micro)
-    }
-
     /// How far from full the bucket is, in drops.
     #[inline]
     pub(crate) fn missing(&self, full_at: u128, now: Micros) -> u128 {
@@ -79,22 +74,14 @@ impl Bucket {
         full_at.max(self.clock(now)) + self.drops(cost)
     }
 
-    #[inline(always)]
-    pub(crate) fn outcome(&self, full_at: u128, now: Micros, refused: Option<u64>) -> Outcome {
-        let missing = self.missing(full_at, now);
-        let held = self.drops(self.burst).saturating_sub(missing);
-        let remaining = div_floor(held, self.drops_per_token);
-        let until_missing = |at_most: u128| self.time_to_refill(missing.saturating_sub(at_most));
-        Outcome {
-            retry: refused.map(|cost| match self.ceiling.checked_sub(self.drops(cost)) {
-                Some(at_most) => Retry::After(until_missing(at_most)),
-                None => Retry::Never,
-            }),
-            remaining,
-            delay: until_missing(self.drops(self.burst)),
-            more_after: until_missing(self.drops(self.burst.saturating_sub(remaining + 1))),
-            reset_after: until_missing(0),
-        }
+    #[inline]
+    pub(crate) fn outcome(
+        &self,
+        full_at: u128,
+        now: Micros,
+        refused: Option<u64>,
+    ) -> BucketOutcome {
+        BucketOutcome { bucket: *self, missing: self.missing(full_at, now), refused }
     }
 
     /// Restates what was used under `old` in this bucket's drops, rounding against the caller.
@@ -111,5 +98,43 @@ impl Bucket {
         let debt = missing.saturating_sub(old.drops(old.burst));
         let used = convert(missing - debt).min(self.drops(self.burst));
         self.clock(now) + (used + convert(debt)).min(self.ceiling)
+    }
+}
+
+/// Each figure costs a division, so it is worked out when asked for, and outside any lock.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct BucketOutcome {
+    pub(crate) bucket: Bucket,
+    missing: u128,
+    pub(crate) refused: Option<u64>,
+}
+
+impl BucketOutcome {
+    #[inline]
+    fn until_missing(&self, at_most: u128) -> Micros {
+        match self.missing.saturating_sub(at_most) {
+            0 => 0,
+            drops => div_ceil(drops, self.bucket.drops_per_micro),
+        }
+    }
+
+    /// How long until the bucket holds `tokens`, or is full.
+    #[inline]
+    pub(crate) fn until_it_holds(&self, tokens: u64) -> Micros {
+        self.until_missing(self.bucket.drops(self.bucket.burst.saturating_sub(tokens)))
+    }
+
+    #[inline]
+    pub(crate) fn remaining(&self) -> u64 {
+        let held = self.bucket.drops(self.bucket.burst).saturating_sub(self.missing);
+        div_floor(held, self.bucket.drops_per_token)
+    }
+
+    #[inline]
+    pub(crate) fn retry(&self) -> Option<Retry> {
+        Some(match self.bucket.ceiling.checked_sub(self.bucket.drops(self.refused?)) {
+            Some(at_most) => Retry::After(self.until_missing(at_most)),
+            None => Retry::Never,
+        })
     }
 }

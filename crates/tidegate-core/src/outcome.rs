@@ -1,6 +1,6 @@
 //! What one counter says about one request.
 
-use crate::Micros;
+use crate::{Micros, bucket::BucketOutcome, window::WindowOutcome};
 
 /// When a request that did not fit would fit. Ordered from the shortest wait to the longest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -12,16 +12,74 @@ pub enum Retry {
 }
 
 /// A counter's answer. Waits are counted from the time of the decision, and round up.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Outcome {
+#[derive(Clone, Copy, Debug)]
+pub struct Outcome(pub(crate) Figures);
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Figures {
+    Bucket(BucketOutcome),
+    Window(WindowOutcome),
+}
+
+impl Outcome {
+    /// Whether the request fitted.
+    #[inline]
+    pub fn fits(&self) -> bool {
+        match &self.0 {
+            Figures::Bucket(bucket) => bucket.refused.is_none(),
+            Figures::Window(window) => window.retry.is_none(),
+        }
+    }
+
     /// `None` if the request fitted.
-    pub retry: Option<Retry>,
+    #[inline]
+    pub fn retry(&self) -> Option<Retry> {
+        match &self.0 {
+            Figures::Bucket(bucket) => bucket.retry(),
+            Figures::Window(window) => window.retry,
+        }
+    }
+
+    /// The most that is available at once.
+    #[inline]
+    pub fn capacity(&self) -> u64 {
+        match &self.0 {
+            Figures::Bucket(bucket) => bucket.bucket.burst,
+            Figures::Window(window) => window.limit,
+        }
+    }
+
     /// How much more could pass now without waiting.
-    pub remaining: u64,
+    #[inline]
+    pub fn remaining(&self) -> u64 {
+        match &self.0 {
+            Figures::Bucket(bucket) => bucket.remaining(),
+            Figures::Window(window) => window.remaining,
+        }
+    }
+
     /// How long until a bucket's debt is paid: what an admitted request has to wait.
-    pub delay: Micros,
-    /// How long until `remaining` grows; zero if the counter is whole.
-    pub more_after: Micros,
+    #[inline]
+    pub fn delay(&self) -> Micros {
+        match &self.0 {
+            Figures::Bucket(bucket) => bucket.until_it_holds(0),
+            Figures::Window(_) => 0,
+        }
+    }
+
+    /// How long until [`remaining`](Self::remaining) grows; zero if the counter is whole.
+    pub fn more_after(&self) -> Micros {
+        match &self.0 {
+            Figures::Bucket(bucket) => bucket.until_it_holds(bucket.remaining() + 1),
+            Figures::Window(window) => window.more_after,
+        }
+    }
+
     /// How long until the counter is whole again.
-    pub reset_after: Micros,
+    pub fn reset_after(&self) -> Micros {
+        match &self.0 {
+            Figures::Bucket(bucket) => bucket.until_it_holds(u64::MAX),
+            Figures::Window(window) => window.reset_after,
+        }
+    }
 }

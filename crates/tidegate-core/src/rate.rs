@@ -118,6 +118,12 @@ impl Rate {
         (count.saturating_mul(SECOND / common), period.get() / common)
     }
 
+    /// Another count over the same period. It is capped at [`MAX_COUNT`].
+    #[must_use]
+    pub fn with_count(self, count: u64) -> Self {
+        Self { count: count.min(MAX_COUNT), scale: NonZeroU64::MIN, ..self }
+    }
+
     pub(crate) fn is_fractional(self) -> bool {
         self.scale.get() > 1
     }

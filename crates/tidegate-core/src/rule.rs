@@ -1,15 +1,15 @@
 //! One interface over the five algorithms.
 
-use crate::{Micros, Outcome, State, bucket::Bucket, window::Window};
+use crate::{Micros, Outcome, State, bucket::Bucket, outcome::Figures, window::Window};
 
 /// A checked [`Quota`](crate::Quota), ready to decide with.
 ///
 /// Asking ([`fits`](Self::fits)) is apart from taking ([`charge`](Self::charge)), so that a caller
 /// can charge several counters or none.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Rule(pub(crate) Kind);
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Kind {
     Bucket(Bucket),
     Window(Window),
@@ -57,10 +57,10 @@ impl Rule {
     #[inline(always)]
     pub fn outcome(&self, state: &State, now: Micros, refused: Option<u64>) -> Outcome {
         let refused = refused.map(|cost| cost.max(1));
-        match &self.0 {
-            Kind::Bucket(bucket) => bucket.outcome(state.word(), now, refused),
-            Kind::Window(window) => window.outcome(state, now, refused),
-        }
+        Outcome(match &self.0 {
+            Kind::Bucket(bucket) => Figures::Bucket(bucket.outcome(state.word(), now, refused)),
+            Kind::Window(window) => Figures::Window(window.outcome(state, now, refused)),
+        })
     }
 
     /// How much of the capacity is in use, rounded up. Debt counts, so it can be more than all.

@@ -174,13 +174,13 @@ proptest! {
             }
 
             let outcome = rule.outcome(&state, now, (!fits).then_some(cost));
-            assert_eq!(outcome.remaining, model.remaining(now.into()));
+            assert_eq!(outcome.remaining(), model.remaining(now.into()));
             assert_eq!(rule.is_idle(&state, now), model.available(now.into()) == full);
-            assert_first("whole", now, outcome.reset_after, |t| model.available(t) == full);
-            assert_first("out of debt", now, outcome.delay, |t| model.available(t) >= 0);
-            let more = setup.capacity().min(outcome.remaining + 1);
-            assert_first("more", now, outcome.more_after, |t| model.remaining(t) >= more);
-            match outcome.retry {
+            assert_first("whole", now, outcome.reset_after(), |t| model.available(t) == full);
+            assert_first("out of debt", now, outcome.delay(), |t| model.available(t) >= 0);
+            let more = setup.capacity().min(outcome.remaining() + 1);
+            assert_first("more", now, outcome.more_after(), |t| model.remaining(t) >= more);
+            match outcome.retry() {
                 None => assert!(fits),
                 Some(Retry::Never) => {
                     assert!(!Model { setup: setup.clone(), admitted: Vec::new() }.fits(0, cost));

@@ -54,11 +54,13 @@ key!(str, String, Box<str>, std::sync::Arc<str>, std::borrow::Cow<'_, str>
     => |text, read| read(text.as_bytes()));
 key!([u8], Vec<u8> => |bytes, read| read(bytes));
 key!(() => |_unit, read| read(&[]));
-key!(u8, u16, u32, u64, usize, u128 => |number, read| tagged(INTEGER, *number as u128, read));
-key!(i8, i16, i32, i64, isize, i128 => |number, read| {
+key!(u128 => |number, read| tagged(INTEGER, *number, read));
+key!(u8, u16, u32, u64, usize => |number, read| tagged(INTEGER, *number as u128, read));
+key!(i8, i16, i32, i64, isize => |number, read| {
     tagged(if *number < 0 { NEGATIVE } else { INTEGER }, number.unsigned_abs() as u128, read)
 });
-key!(IpAddr, Ipv4Addr, Ipv6Addr => |ip, read| with_address(IpAddr::from(*ip), DEFAULT_IPV6_PREFIX, read));
+key!(IpAddr => |ip, read| with_address(*ip, DEFAULT_IPV6_PREFIX, read));
+key!(Ipv4Addr, Ipv6Addr => |ip, read| IpAddr::from(*ip).with_bytes(read));
 key!(SocketAddr => |socket, read| socket.ip().with_bytes(read));
 
 impl<const N: usize> Key for [u8; N] {

@@ -1,6 +1,6 @@
 //! One limit, with no policy file.
 
-use std::{fmt, time::Duration};
+use std::{fmt, hash::RandomState, time::Duration};
 
 use jiff::tz::TimeZone;
 use tidegate_core::{Algorithm, Quota, QuotaError, Rate, Rule};
@@ -68,10 +68,10 @@ impl Limiter {
     /// Charges `key` all of `cost`, or nothing. A cost of 0 only asks whether a cost of 1 would fit.
     #[inline]
     pub fn check_cost(&self, key: impl Key, cost: u64) -> Verdict {
-        let outcome = key.with_bytes(|key| self.charge(key, cost));
-        Verdict { outcome, capacity: self.rule.rule.capacity() }
+        key.with_bytes(|key| Verdict(self.charge(key, cost)))
     }
 
+    #[inline]
     fn charge(&self, key: &[u8], cost: u64) -> tidegate_core::Outcome {
         let now = self.clock.now();
         self.store.charge(self.fingerprinter.of(key), &self.rule, cost, now)
@@ -157,6 +157,6 @@ impl LimiterBuilder {
     fn finish(self, rule: Rule) -> Limiter {
         let (store, rule) = MemoryStore::for_one_rule(self.max_memory, rule);
         let clock = self.clock.unwrap_or_default();
-        Limiter { store, rule, fingerprinter: Fingerprinter::random(), clock }
+        Limiter { store, rule, fingerprinter: Fingerprinter::new(&RandomState::new(), &[]), clock }
     }
 }

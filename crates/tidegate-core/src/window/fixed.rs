@@ -20,6 +20,18 @@ pub(crate) enum FixedWindow {
     Months { months: i32, zone: TimeZone },
 }
 
+/// A time zone cannot be hashed, and few windows differ in nothing else.
+impl std::hash::Hash for FixedWindow {
+    fn hash<H: std::hash::Hasher>(&self, hasher: &mut H) {
+        match self {
+            Self::Every(period) => period.hash(hasher),
+            Self::Days { days: length, .. } | Self::Months { months: length, .. } => {
+                length.hash(hasher)
+            }
+        }
+    }
+}
+
 impl FixedWindow {
     pub(crate) fn new(rate: Rate, zone: TimeZone) -> Self {
         const EPOCH: Date = date(1970, 1, 1);

@@ -3,7 +3,7 @@
 use super::history::Hits;
 use crate::Micros;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct SlidingLog {
     pub(crate) period: Micros,
 }

@@ -11,20 +11,29 @@ pub use history::History;
 pub(crate) use log::SlidingLog;
 pub(crate) use sliding::SlidingWindow;
 
-use crate::{Micros, Outcome, Retry, State};
+use crate::{Micros, Retry, State};
 use history::{Hits, Stamp};
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Window {
     pub(crate) limit: u64,
     pub(crate) span: Span,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Span {
     Fixed(FixedWindow),
     Log(SlidingLog),
     Sliding(SlidingWindow),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct WindowOutcome {
+    pub(crate) limit: u64,
+    pub(crate) retry: Option<Retry>,
+    pub(crate) remaining: u64,
+    pub(crate) more_after: Micros,
+    pub(crate) reset_after: Micros,
 }
 
 impl Span {
@@ -89,7 +98,12 @@ impl Window {
         );
     }
 
-    pub(crate) fn outcome(&self, state: &State, now: Micros, refused: Option<u64>) -> Outcome {
+    pub(crate) fn outcome(
+        &self,
+        state: &State,
+        now: Micros,
+        refused: Option<u64>,
+    ) -> WindowOutcome {
         history::read(state, |hits| {
             let used = self.span.used(hits, now);
             let until_used = |at_most: u64| {
@@ -99,13 +113,14 @@ impl Window {
                 self.span.forgets(hits, hits.total() - at_most).saturating_sub(now)
             };
             let remaining = self.limit.saturating_sub(used);
-            Outcome {
+            WindowOutcome {
+                limit: self.limit,
                 retry: refused.map(|cost| match self.limit.checked_sub(cost) {
                     Some(at_most) => Retry::After(until_used(at_most)),
                     None => Retry::Never,
                 }),
                 remaining,
-                delay: 0,
+
                 more_after: until_used(self.limit.saturating_sub(remaining + 1)),
                 reset_after: until_used(0),
             }

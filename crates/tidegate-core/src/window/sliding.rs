@@ -8,7 +8,7 @@ use std::num::NonZeroU64;
 use super::history::{Hits, Stamp};
 use crate::{Micros, div_ceil, div_floor, wide_mul};
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct SlidingWindow {
     period: NonZeroU64,
     slices: u64,

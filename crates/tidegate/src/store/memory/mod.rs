@@ -3,6 +3,7 @@
 #![cfg_attr(not(feature = "policy"), allow(dead_code, reason = "`Limiter` needs only a part"))]
 
 mod budget;
+mod fingerprint;
 mod rules;
 mod shard;
 mod slot;
@@ -10,22 +11,18 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-use std::{
-    hash::{BuildHasher, RandomState},
-    sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
-};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use parking_lot::{Mutex, MutexGuard};
-use siphasher::sip128::SipHasher13;
 use smallvec::SmallVec;
 use tidegate_core::{Micros, Outcome, Rule};
 
 use budget::Budget;
+pub(crate) use fingerprint::{Fingerprint, Fingerprinter};
 pub(crate) use rules::KnownRule;
 use rules::Rules;
 pub use rules::TooManyRates;
 use shard::Shard;
-pub(crate) use slot::Fingerprint;
 
 pub(crate) const DEFAULT_MAX_MEMORY: usize = 1 << 30;
 const LEAST_MAX_MEMORY: usize = 1 << 20;
@@ -74,34 +71,6 @@ struct Padded(Mutex<Shard>);
 struct Shared {
     rules: Rules,
     budget: Budget,
-}
-
-/// Makes fingerprints under a secret key, so that nobody can choose keys that collide.
-#[derive(Clone, Copy)]
-pub(crate) struct Fingerprinter(u64, u64);
-
-impl Fingerprinter {
-    pub(crate) fn random() -> Self {
-        let random = RandomState::new();
-        Self(random.hash_one(0), random.hash_one(1))
-    }
-
-    /// An independent fingerprinter for the keys of one limit.
-    pub(crate) fn within(self, scope: &[u8]) -> Self {
-        let (first, second) = self.hash(scope);
-        Self(first, second)
-    }
-
-    #[inline(always)]
-    pub(crate) fn of(self, key: &[u8]) -> Fingerprint {
-        let (first, second) = self.hash(key);
-        Fingerprint::new(first, second)
-    }
-
-    #[inline(always)]
-    fn hash(self, bytes: &[u8]) -> (u64, u64) {
-        SipHasher13::new_with_keys(self.0, self.1).hash(bytes).as_u64()
-    }
 }
 
 impl MemoryStore {
@@ -153,16 +122,17 @@ impl MemoryStore {
         self.lock(self.shard_of(key), now).decide(&self.shared, key, rule, cost, true)
     }
 
-    /// Charges every counter or none, and reports each one's outcome in order. No counter may
+    /// Charges every counter or none, and reports each one's position and outcome, in order. No counter may
     /// appear twice.
     pub(crate) fn charge_all<'a>(
         &self,
         charges: impl ExactSizeIterator<Item = Charge<'a>> + Clone,
         now: Micros,
-        mut report: impl FnMut(Outcome),
+        mut report: impl FnMut(usize, Outcome),
     ) {
         if charges.len() == 1 {
-            return charges.for_each(|one| report(self.charge(one.key, one.rule, one.cost, now)));
+            return charges
+                .for_each(|one| report(0, self.charge(one.key, one.rule, one.cost, now)));
         }
         self.sweep_if_due(now);
 
@@ -177,8 +147,8 @@ impl MemoryStore {
         let all_fit = charges.clone().all(|Charge { key, rule, cost, shadow }| {
             shadow || locked[position(key)].fits(&self.shared, key, rule, cost)
         });
-        for Charge { key, rule, cost, .. } in charges {
-            report(locked[position(key)].decide(&self.shared, key, rule, cost, all_fit));
+        for (nth, Charge { key, rule, cost, .. }) in charges.enumerate() {
+            report(nth, locked[position(key)].decide(&self.shared, key, rule, cost, all_fit));
         }
     }
 

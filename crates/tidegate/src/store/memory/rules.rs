@@ -1,6 +1,8 @@
 //! Every rule the store has been used with. A slot names the rule that wrote it, so that it can be
 //! reclaimed, or converted to a new rate, long after that rule left the policy.
 
+use std::collections::HashMap;
+
 use parking_lot::{RwLock, RwLockReadGuard};
 use tidegate_core::Rule;
 
@@ -22,23 +24,36 @@ pub(crate) struct KnownRule {
 pub struct TooManyRates;
 
 #[derive(Default)]
-pub(super) struct Rules(RwLock<Vec<Rule>>);
+pub(super) struct Rules(RwLock<Registry>);
+
+#[derive(Default)]
+struct Registry {
+    by_id: Vec<Rule>,
+    ids: HashMap<Rule, RuleId>,
+}
+
+impl Registry {
+    fn add(&mut self, rule: &Rule) -> RuleId {
+        *self.ids.entry(rule.clone()).or_insert_with(|| {
+            self.by_id.push(rule.clone());
+            RuleId(self.by_id.len() as u32 - 1)
+        })
+    }
+}
 
 impl Rules {
     pub(super) fn starting_with(rule: Rule) -> (Self, KnownRule) {
-        (Self(RwLock::new(vec![rule.clone()])), KnownRule { id: RuleId(0), rule })
+        let mut registry = Registry::default();
+        let id = registry.add(&rule);
+        (Self(RwLock::new(registry)), KnownRule { id, rule })
     }
 
     pub(super) fn register(&self, rule: &Rule) -> Result<KnownRule, TooManyRates> {
-        let mut rules = self.0.write();
-        let index = rules.iter().position(|known| known == rule).unwrap_or(rules.len());
-        if index == MAX_RULES {
+        let mut registry = self.0.write();
+        if registry.by_id.len() == MAX_RULES && !registry.ids.contains_key(rule) {
             return Err(TooManyRates);
         }
-        if index == rules.len() {
-            rules.push(rule.clone());
-        }
-        Ok(KnownRule { id: RuleId(index as u32), rule: rule.clone() })
+        Ok(KnownRule { id: registry.add(rule), rule: rule.clone() })
     }
 
     pub(super) fn read(&self) -> RuleLookup<'_> {
@@ -46,10 +61,10 @@ impl Rules {
     }
 }
 
-pub(super) struct RuleLookup<'a>(RwLockReadGuard<'a, Vec<Rule>>);
+pub(super) struct RuleLookup<'a>(RwLockReadGuard<'a, Registry>);
 
 impl RuleLookup<'_> {
     pub(super) fn get(&self, id: RuleId) -> &Rule {
-        &self.0[id.0 as usize]
+        &self.0.by_id[id.0 as usize]
     }
 }

@@ -4,9 +4,9 @@ use slab::Slab;
 use tidegate_core::{Micros, Outcome, Rule, State};
 
 use super::{
-    Shared,
+    Fingerprint, Shared,
     rules::{KnownRule, RuleId, RuleLookup},
-    slot::{Content, Fingerprint, Slot},
+    slot::{Content, Slot},
     table::Table,
 };
 

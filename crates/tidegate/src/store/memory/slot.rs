@@ -2,29 +2,7 @@
 
 use tidegate_core::State;
 
-use super::rules::RuleId;
-
-/// A keyed hash that stands for a limit and a key. No key text is kept.
-///
-/// 80 bits tell counters apart: `order`, `check` and at least 8 bits of `shard`. Among 100 million
-/// keys, two share a counter with a chance of 4 in a billion.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Fingerprint {
-    pub(super) order: u64,
-    pub(super) shard: u32,
-    pub(super) check: u8,
-}
-
-impl Fingerprint {
-    #[inline]
-    pub(super) fn new(first: u64, second: u64) -> Self {
-        Self {
-            order: second.min(Slot::EMPTY.order - 1),
-            shard: first as u32,
-            check: (first >> 32) as u8,
-        }
-    }
-}
+use super::{Fingerprint, rules::RuleId};
 
 #[derive(Clone, Copy)]
 pub(super) struct Slot {

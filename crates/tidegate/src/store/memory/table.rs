@@ -4,7 +4,7 @@
 //! copy. That is cheap enough to grow by an eighth at a time, to any size, so a large table is
 //! always 80 to 90% full.
 
-use super::slot::{Fingerprint, Slot};
+use super::{Fingerprint, slot::Slot};
 
 #[derive(Default)]
 pub(super) struct Table {
@@ -82,6 +82,10 @@ impl Table {
     #[inline]
     pub(super) fn find(&self, key: Fingerprint) -> Result<usize, usize> {
         let mut at = self.home(key.order);
+        // A search often runs into the next cache lines. Asking for them now overlaps the misses.
+        if let Some(run) = self.slots.get(at..at + 9) {
+            std::hint::black_box(run[2].order ^ run[5].order ^ run[8].order);
+        }
         while let Some(slot) = self.slots.get(at) {
             if slot.order >= key.order {
                 if slot.order > key.order {

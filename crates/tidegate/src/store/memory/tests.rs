@@ -9,6 +9,7 @@ const MIB: usize = 1 << 20;
 struct Fixture {
     store: MemoryStore,
     rule: KnownRule,
+    fingerprinter: Fingerprinter,
 }
 
 impl Fixture {
@@ -16,12 +17,12 @@ impl Fixture {
         let mut quota = Quota::new(rate.parse().unwrap());
         quota.algorithm = Some(algorithm);
         let (store, rule) = MemoryStore::for_one_rule(max_memory, quota.rule().unwrap());
-        Self { store, rule }
+        Self { store, rule, fingerprinter: Fingerprinter::new(&Default::default(), &[]) }
     }
 
     fn admits(&self, key: impl Key, now: Micros) -> bool {
-        let key = key.with_bytes(|bytes| Fingerprinter(1, 2).of(bytes));
-        self.store.charge(key, &self.rule, 1, now).retry.is_none()
+        let key = key.with_bytes(|bytes| self.fingerprinter.of(bytes));
+        self.store.charge(key, &self.rule, 1, now).fits()
     }
 }
 

@@ -1,0 +1,157 @@
+//! The answer to a request.
+
+use std::{
+    cmp::Reverse,
+    fmt,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use arc_swap::Guard;
+use smallvec::SmallVec;
+use tidegate_core::{Micros, Outcome};
+
+use super::{Loaded, plan::Denial};
+use crate::{Policy, Verdict, policy::limit::Limit};
+
+/// The answer to a request, from all the limits that applied.
+///
+/// The figures are those of the *deciding limit*: on a refusal, the refusing limit with the longest
+/// wait; otherwise the one with the least remaining. Ties go to the first in the file. Shadow
+/// limits have no part in it.
+#[must_use = "a request that is not allowed should not go ahead"]
+pub struct Decision {
+    /// Keeps the names alive across a reload, without a write that threads would contend for.
+    pub(crate) loaded: Guard<Arc<Loaded>>,
+    pub(crate) now: Micros,
+    pub(super) denial: Option<Denial>,
+    pub(crate) applied: SmallVec<[Applied; 3]>,
+    deciding: usize,
+}
+
+pub(crate) struct Applied {
+    pub(crate) limit: u32,
+    pub(crate) tier: u32,
+    pub(crate) outcome: Outcome,
+}
+
+impl Applied {
+    /// The greatest decides.
+    fn severity(&self) -> impl Ord + use<> {
+        let retry = self.outcome.retry();
+        (retry, Reverse(if retry.is_some() { 0 } else { self.outcome.remaining() }))
+    }
+}
+
+impl Decision {
+    #[inline]
+    pub(super) fn new(loaded: Guard<Arc<Loaded>>, now: Micros, denial: Option<Denial>) -> Self {
+        Self { loaded, now, denial, applied: SmallVec::new(), deciding: 0 }
+    }
+
+    /// Takes in the limits' outcomes, in the order of the file.
+    #[inline]
+    pub(super) fn conclude(&mut self) {
+        if self.applied.len() < 2 {
+            return;
+        }
+        // A limit that was charged under two readings of the request speaks once, at its worst.
+        self.applied.dedup_by(|next, kept| {
+            let same = next.limit == kept.limit;
+            if same && next.severity() > kept.severity() {
+                kept.outcome = next.outcome;
+            }
+            same
+        });
+        let positions = (0..self.applied.len()).rev();
+        self.deciding = positions.max_by_key(|&at| self.applied[at].severity()).unwrap_or(0);
+    }
+
+    #[inline]
+    pub(crate) fn deciding(&self) -> Option<&Applied> {
+        self.applied.get(self.deciding)
+    }
+
+    pub(crate) fn limit_of(&self, applied: &Applied) -> &Limit {
+        &self.loaded.policy.limits[applied.limit as usize]
+    }
+
+    /// Whether the request may go ahead, after [`delay`](Self::delay).
+    #[inline]
+    pub fn is_allowed(&self) -> bool {
+        self.denial.is_none() && self.deciding().is_none_or(|applied| applied.outcome.fits())
+    }
+
+    /// The HTTP status: 200, 429 from a rate, or 403 from `deny` or `on_missing: deny`.
+    pub fn status(&self) -> u16 {
+        match self.denial {
+            Some(_) => 403,
+            None if self.is_allowed() => 200,
+            None => 429,
+        }
+    }
+
+    /// The deciding limit's name. `None` if no limit applied.
+    pub fn limit(&self) -> Option<&str> {
+        match self.denial {
+            Some(Denial::MissingKey { limit, .. }) => Some(&self.loaded.policy.limits[limit].name),
+            _ => self.deciding().map(|applied| &*self.limit_of(applied).name),
+        }
+    }
+
+    /// The attribute for want of which `on_missing: deny` refused the request.
+    pub fn missing_attribute(&self) -> Option<&str> {
+        let Some(Denial::MissingKey { limit, part }) = self.denial else { return None };
+        let policy = &self.loaded.policy;
+        Some(policy.attributes.name(&policy.limits[limit].key[part]))
+    }
+
+    /// The deciding limit's figures.
+    pub fn verdict(&self) -> Option<Verdict> {
+        self.deciding().map(|applied| Verdict(applied.outcome))
+    }
+
+    /// How much more the deciding limit would admit now.
+    pub fn remaining(&self) -> Option<u64> {
+        self.verdict().map(|verdict| verdict.remaining())
+    }
+
+    /// When the same request would be allowed. `None` if it was allowed, or never would be.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.verdict()?.retry_after()
+    }
+
+    /// How long an allowed request must wait for its turn: the longest of the limits' delays.
+    pub fn delay(&self) -> Duration {
+        let delays = self.applied.iter().map(|applied| applied.outcome.delay());
+        Duration::from_micros(if self.is_allowed() { delays.max().unwrap_or(0) } else { 0 })
+    }
+
+    /// Every limit that applied, by name, in the order of the file. On a refusal, one that
+    /// [would have allowed it](Verdict::is_allowed) was still not charged.
+    pub fn limits(&self) -> impl ExactSizeIterator<Item = (&str, Verdict)> {
+        self.applied.iter().map(|applied| (&*self.limit_of(applied).name, Verdict(applied.outcome)))
+    }
+
+    /// When it was decided. The waits count from here.
+    pub fn time(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH + Duration::from_micros(self.now)
+    }
+
+    /// The policy that decided it.
+    pub fn policy(&self) -> &Policy {
+        &self.loaded.policy
+    }
+}
+
+impl fmt::Debug for Decision {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Decision")
+            .field("status", &self.status())
+            .field("limit", &self.limit())
+            .field("remaining", &self.remaining())
+            .field("retry_after", &self.retry_after())
+            .field("delay", &self.delay())
+            .finish()
+    }
+}

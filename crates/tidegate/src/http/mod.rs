@@ -1,0 +1,24 @@
+//! The engine's side of HTTP: a request's attributes, and a decision's headers and body.
+//!
+//! ```
+//! use tidegate::{Engine, http::HttpRequest};
+//!
+//! let engine = Engine::new("limits: [{name: per-ip, key: ip, rate: 1/min}]".parse()?)?;
+//! let (head, ()) = http::Request::get("/hello").body(())?.into_parts();
+//! let request = HttpRequest::from_client(&head, "192.0.2.1".parse()?);
+//!
+//! assert!(engine.check_http(&request)?.is_allowed());
+//!
+//! let refusal = request.refusal(&engine.check_http(&request)?);
+//! assert_eq!(refusal.status(), 429);
+//! assert_eq!(refusal.headers()["retry-after"], "60");
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod headers;
+mod refusal;
+mod request;
+
+pub(crate) use headers::Labels;
+pub use refusal::error_response;
+pub use request::HttpRequest;

@@ -1,0 +1,125 @@
+//! What a refused client is sent.
+
+use bytes::Bytes;
+use http::{HeaderName, HeaderValue, Response, StatusCode, header};
+
+use super::{
+    HttpRequest,
+    headers::{EXPOSED, whole_seconds},
+};
+use crate::{Decision, clock::micros, policy::limit::Fallback};
+
+/// An error in the JSON shape that every refusal has: `{"error": ..., "message": ...}`.
+pub fn error_response(status: StatusCode, message: &str) -> Response<Bytes> {
+    let mut body = Vec::with_capacity(64 + message.len());
+    for (opening, text) in [
+        ("{\"error\":", status.canonical_reason().unwrap_or("Refused")),
+        (",\"message\":", message),
+    ] {
+        body.extend_from_slice(opening.as_bytes());
+        // Writing text to memory cannot fail.
+        let _ = serde_json::to_writer(&mut body, text);
+    }
+    body.push(b'}');
+    let mut response = Response::new(Bytes::from(body));
+    *response.status_mut() = status;
+    *response.headers_mut() = http::HeaderMap::with_capacity(10);
+    response
+        .headers_mut()
+        .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    response
+}
+
+impl Decision {
+    /// Why the request was refused, in a sentence for the client.
+    pub fn message(&self) -> String {
+        match (self.status(), self.retry_after(), self.missing_attribute()) {
+            (200, ..) => "Allowed.".to_owned(),
+            (_, _, Some(attribute)) => format!("The request has no valid {attribute}."),
+            (403, ..) => "The request is denied by policy.".to_owned(),
+            (_, None, _) => {
+                "Rate limit exceeded. This request costs more than the limit ever admits."
+                    .to_owned()
+            }
+            (_, Some(wait), _) => {
+                format!("Rate limit exceeded. Retry after {} seconds.", whole_seconds(micros(wait)))
+            }
+        }
+    }
+}
+
+impl HttpRequest<'_> {
+    /// The whole response for a `decision` that refused this request, or its limit's `fallback`.
+    pub fn refusal(&self, decision: &Decision) -> Response<Bytes> {
+        let fallback =
+            decision.deciding().and_then(|applied| decision.limit_of(applied).fallback.as_ref());
+        // A gateway would read success as leave to pass the request on.
+        let reads_as_allowed = |fallback: &Fallback| {
+            self.is_from_gateway() && fallback.status.is_some_and(|status| status < 300)
+        };
+        let fallback = fallback.filter(|fallback| !reads_as_allowed(fallback) && !self.is_grpc());
+
+        let status = fallback.and_then(|fallback| fallback.status).unwrap_or(decision.status());
+        let status = StatusCode::from_u16(status).unwrap_or(StatusCode::TOO_MANY_REQUESTS);
+        let mut response = error_response(status, &decision.message());
+        decision.write_headers(response.headers_mut());
+        response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+        self.let_the_page_read(&mut response);
+        match fallback {
+            Some(fallback) => apply(fallback, &mut response),
+            None if self.is_grpc() && !self.is_from_gateway() => into_grpc(decision, &mut response),
+            None => {}
+        }
+        response
+    }
+
+    /// Lets a page on another origin read an answer that the backend never saw, and so could not
+    /// add its own CORS headers to.
+    pub fn let_the_page_read<B>(&self, response: &mut Response<B>) {
+        if let Some(origin) = self.head.headers.get(header::ORIGIN) {
+            let headers = response.headers_mut();
+            headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin.clone());
+            headers
+                .insert(header::ACCESS_CONTROL_ALLOW_CREDENTIALS, HeaderValue::from_static("true"));
+            headers.insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, EXPOSED);
+            headers.insert(header::VARY, HeaderValue::from_static("Origin"));
+        }
+    }
+}
+
+fn apply(fallback: &Fallback, response: &mut Response<Bytes>) {
+    if let Some((body, media_type)) = &fallback.body {
+        *response.body_mut() = Bytes::from_owner(body.clone());
+        response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(media_type));
+    } else if response.status().as_u16() < 400 {
+        *response.body_mut() = Bytes::new();
+        response.headers_mut().remove(header::CONTENT_TYPE);
+    }
+    for (name, value) in &fallback.headers {
+        // Both were checked when the policy was loaded.
+        if let (Ok(name), Ok(value)) = (HeaderName::try_from(name), HeaderValue::try_from(value)) {
+            response.headers_mut().insert(name, value);
+        }
+    }
+}
+
+/// A gRPC client would take a bare 429 for an outage.
+fn into_grpc(decision: &Decision, response: &mut Response<Bytes>) {
+    const PERMISSION_DENIED: u16 = 7;
+    const RESOURCE_EXHAUSTED: u16 = 8;
+    let code = if decision.status() == 403 { PERMISSION_DENIED } else { RESOURCE_EXHAUSTED };
+    *response.status_mut() = StatusCode::OK;
+    *response.body_mut() = Bytes::new();
+    let headers = response.headers_mut();
+    headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
+    headers.insert("grpc-status", code.into());
+    let message = decision.message();
+    let message = percent_encoding::utf8_percent_encode(&message, percent_encoding::CONTROLS);
+    headers.extend(
+        HeaderValue::try_from(message.to_string())
+            .map(|text| (HeaderName::from_static("grpc-message"), text)),
+    );
+    if let Some(wait) = decision.retry_after() {
+        headers.insert("grpc-retry-pushback-ms", micros(wait).div_ceil(1_000).into());
+    }
+}

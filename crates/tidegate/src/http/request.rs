@@ -1,0 +1,91 @@
+//! An HTTP request as a source of attributes.
+
+use std::{borrow::Cow, net::IpAddr};
+
+use http::{HeaderValue, header, request::Parts};
+
+use crate::{
+    Decision, Engine, RequestError,
+    policy::attributes::{Peer, Source},
+};
+
+/// The head of an HTTP request, and who sent it.
+#[derive(Clone, Copy, Debug)]
+pub struct HttpRequest<'a> {
+    pub(super) head: &'a Parts,
+    peer: Peer,
+}
+
+impl<'a> HttpRequest<'a> {
+    /// A request that `peer` sent for itself or, if it is a trusted proxy, passed on.
+    pub fn from_client(head: &'a Parts, peer: IpAddr) -> Self {
+        Self { head, peer: Peer::Client(peer) }
+    }
+
+    /// A forward-auth call: the gateway at `peer` describes a client's request in
+    /// `X-Forwarded-Method`, `-Host`, `-Uri` and `-For`, and passes on its other headers.
+    pub fn from_gateway(head: &'a Parts, peer: IpAddr) -> Self {
+        Self { head, peer: Peer::Gateway(peer) }
+    }
+
+    pub(super) fn is_from_gateway(&self) -> bool {
+        matches!(self.peer, Peer::Gateway(_))
+    }
+
+    /// Whether it is a gRPC call, which is told of a refusal in gRPC's own terms.
+    pub fn is_grpc(&self) -> bool {
+        let media_type = self.head.headers.get(header::CONTENT_TYPE).map(HeaderValue::as_bytes);
+        self.head.version == http::Version::HTTP_2
+            && media_type.is_some_and(|media_type| media_type.starts_with(b"application/grpc"))
+    }
+}
+
+impl Engine {
+    /// Decides an HTTP request at a cost of 1, and charges it if it is allowed.
+    pub fn check_http(&self, request: &HttpRequest<'_>) -> Result<Decision, RequestError> {
+        if request.is_from_gateway() && request.values("path").all(|uri| uri.is_empty()) {
+            return Err(RequestError::MissingUri);
+        }
+        self.decide(request)
+    }
+}
+
+impl Source for HttpRequest<'_> {
+    #[inline]
+    fn values<'a>(&'a self, name: &str) -> impl DoubleEndedIterator<Item = Cow<'a, str>> {
+        let Parts { method, uri, headers, .. } = self.head;
+        let (single, header) = match (name, self.is_from_gateway()) {
+            ("method", true) if headers.contains_key("x-forwarded-method") => {
+                (None, Some("x-forwarded-method"))
+            }
+            ("host", true) if headers.contains_key("x-forwarded-host") => {
+                (None, Some("x-forwarded-host"))
+            }
+            ("path", true) => (None, Some("x-forwarded-uri")),
+            ("method", _) => (Some(method.as_str()), None),
+            ("host", _) => uri.host().map_or((None, Some("host")), |host| (Some(host), None)),
+            ("path", _) => (Some(uri.path_and_query().map_or("/", |target| target.as_str())), None),
+            _ => (None, name.strip_prefix("header.")),
+        };
+        let lines = header.map(|name| headers.get_all(name)).into_iter().flatten();
+        let lines = lines.map(|line| match line.to_str() {
+            Ok(ascii) => Cow::Borrowed(ascii),
+            Err(_) => String::from_utf8_lossy(line.as_bytes()),
+        });
+        single.map(Cow::Borrowed).into_iter().chain(lines)
+    }
+
+    fn peer(&self) -> Option<Peer> {
+        Some(self.peer)
+    }
+
+    fn cost(&self) -> u64 {
+        1
+    }
+
+    fn is_preflight(&self) -> bool {
+        self.head.headers.contains_key(header::ACCESS_CONTROL_REQUEST_METHOD)
+            && self.head.headers.contains_key(header::ORIGIN)
+            && self.values("method").all(|method| method == "OPTIONS")
+    }
+}

@@ -1,0 +1,153 @@
+//! From what a door knows of a request to the attributes a policy reads.
+//!
+//! Names are resolved to positions when the policy is compiled, and only attributes that something
+//! reads are extracted.
+
+pub(crate) mod address;
+#[cfg(feature = "jwt")]
+pub(crate) mod jwt;
+pub(crate) mod path;
+mod resolve;
+pub(crate) mod table;
+pub(crate) mod value;
+
+use std::{borrow::Cow, net::IpAddr, sync::Arc};
+
+use smallvec::SmallVec;
+
+use super::matching::Pattern;
+use address::Trust;
+use table::Table;
+use value::{Form, Value};
+
+/// What a door knows of a request.
+pub(crate) trait Source {
+    /// Every value given under `name`, in order. `path` comes with its query.
+    fn values<'a>(&'a self, name: &str) -> impl DoubleEndedIterator<Item = Cow<'a, str>>;
+
+    fn peer(&self) -> Option<Peer>;
+
+    fn cost(&self) -> u64;
+
+    /// A browser sends a CORS preflight without credentials, and on the page's behalf.
+    fn is_preflight(&self) -> bool;
+}
+
+/// The other end of the connection a request came in on.
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(not(feature = "http"), allow(dead_code))]
+pub(crate) enum Peer {
+    /// It sent the request.
+    Client(IpAddr),
+    /// It asks about a request, and names its own peer last in `X-Forwarded-For`.
+    Gateway(IpAddr),
+}
+
+/// Every attribute that a policy reads. Each comes after those it is derived from.
+#[derive(Default)]
+pub(crate) struct Attributes {
+    pub(crate) list: Vec<Attribute>,
+    pub(crate) trust: Trust,
+    pub(crate) ipv6_prefix: u8,
+    /// Whether anything reads the path, which then may have several readings.
+    pub(crate) reads_path: bool,
+    #[cfg(feature = "jwt")]
+    pub(crate) verifier: Option<jwt::Verifier>,
+}
+
+pub(crate) struct Attribute {
+    pub(crate) name: String,
+    pub(crate) form: Form,
+    pub(crate) derivation: Derivation,
+}
+
+/// Where a value comes from when the door gives none under the attribute's own name.
+pub(crate) enum Derivation {
+    Nowhere,
+    Path,
+    ClientAddress,
+    Query(String),
+    Cookie(String),
+    #[cfg_attr(not(feature = "jwt"), allow(dead_code))]
+    Claim(String),
+    Defined {
+        from: Vec<Read>,
+        table: Option<Table>,
+        default: Option<Box<str>>,
+    },
+}
+
+/// A use of an attribute.
+#[derive(Clone, Debug)]
+pub(crate) struct Read {
+    pub(crate) position: usize,
+    /// For `path.NAME`. Which pattern captures it depends on where it is used, so it is worked out
+    /// there and not for every request.
+    pub(crate) capture: Option<Arc<Capture>>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Capture {
+    pub(crate) name: String,
+    pub(crate) patterns: Vec<Pattern>,
+}
+
+/// One reading of a request.
+///
+/// Nearly every request has one. A path with dot segments or an encoded slash has more, and so has
+/// a request that repeats a header, parameter or cookie, since a backend may take the first or the
+/// last.
+#[derive(Default)]
+pub(crate) struct View<'a> {
+    values: SmallVec<[Option<Found<'a>>; 8]>,
+    path: Option<PathReading<'a>>,
+}
+
+pub(crate) type Views<'a> = SmallVec<[View<'a>; 1]>;
+
+struct PathReading<'a> {
+    as_cased: Cow<'a, str>,
+    folded: Cow<'a, str>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Found<'a> {
+    pub(crate) value: Value<'a>,
+    /// Tells apart the sources in a `from` list, so that an API key spelt like an address does not
+    /// share that address's counter. Zero for the first source, and for a value given by name.
+    pub(crate) origin: u64,
+}
+
+impl<'a> From<Value<'a>> for Found<'a> {
+    fn from(value: Value<'a>) -> Self {
+        Self { value, origin: 0 }
+    }
+}
+
+impl View<'_> {
+    #[inline]
+    pub(crate) fn at(&self, position: usize) -> Option<&Found<'_>> {
+        self.values[position].as_ref()
+    }
+
+    #[inline]
+    pub(crate) fn get(&self, read: &Read) -> Option<Cow<'_, Found<'_>>> {
+        match (self.at(read.position), &read.capture) {
+            (None, Some(capture)) => self.captured(capture).map(|value| Cow::Owned(value.into())),
+            (found, _) => found.map(Cow::Borrowed),
+        }
+    }
+
+    fn captured(&self, capture: &Capture) -> Option<Value<'_>> {
+        let path = self.path.as_ref()?;
+        let mut patterns = capture.patterns.iter();
+        let segment = patterns.find_map(|pattern| pattern.capture(&path.folded, &capture.name))?;
+        Value::text(path.as_cased.split('/').nth(segment)?)
+    }
+}
+
+impl Attributes {
+    pub(crate) fn name(&self, read: &Read) -> &str {
+        &self.list[read.position].name
+    }
+}

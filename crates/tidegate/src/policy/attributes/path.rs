@@ -1,0 +1,113 @@
+//! One spelling for each path, and the other ways in which a backend might read it.
+
+use std::borrow::Cow;
+
+use percent_encoding::percent_decode_str;
+use smallvec::{SmallVec, smallvec};
+
+/// Splits a request target into its path and its query.
+pub(crate) fn split_target(target: &str) -> (&str, &str) {
+    let end = target.bytes().position(|byte| byte == b'?' || byte == b'#');
+    let (path, rest) = target.split_at(end.unwrap_or(target.len()));
+    let query = rest.strip_prefix('?').and_then(|query| query.split('#').next()).unwrap_or("");
+    if !path.starts_with('/')
+        && let Some((_scheme, after)) = path.split_once("://")
+    {
+        return (after.find('/').map_or("/", |start| &after[start..]), query);
+    }
+    (path, query)
+}
+
+/// Every distinct reading of a path, the usual one first. Letter case is kept.
+///
+/// Backends differ in whether `%2F` separates segments, and in whether and when `..` is resolved.
+pub(crate) fn readings(path: &str) -> SmallVec<[Cow<'_, str>; 1]> {
+    if let Some(plain) = already_plain(path) {
+        return smallvec![Cow::Borrowed(plain)];
+    }
+    let segments: Vec<_> =
+        path.split('/').map(|segment| percent_decode_str(segment).decode_utf8_lossy()).collect();
+    let slash_splits: Vec<&str> = segments.iter().flat_map(|segment| segment.split('/')).collect();
+    let escaped: Vec<String> = segments.iter().map(|segment| segment.replace('/', "%2F")).collect();
+    let slash_stays: Vec<&str> = escaped.iter().map(String::as_str).collect();
+
+    let mut readings = SmallVec::new();
+    for segments in [slash_splits, slash_stays] {
+        let merged = || segments.iter().copied().filter(|segment| !segment.is_empty());
+        for segments in
+            [resolve_dots(merged()), resolve_dots(segments.iter().copied()), merged().collect()]
+        {
+            let reading = Cow::Owned(join(&segments));
+            if !readings.contains(&reading) {
+                readings.push(reading);
+            }
+        }
+    }
+    readings
+}
+
+/// The usual reading alone.
+pub(crate) fn normalise(path: &str) -> Cow<'_, str> {
+    readings(path).into_iter().next().unwrap_or_default()
+}
+
+fn already_plain(path: &str) -> Option<&str> {
+    let needs_work = |pair: &[u8]| matches!(pair, [b'/', b'/' | b'.'] | [_, b'%']);
+    if !path.starts_with('/') || path.as_bytes().windows(2).any(needs_work) {
+        return None;
+    }
+    Some(path.strip_suffix('/').filter(|rest| !rest.is_empty()).unwrap_or(path))
+}
+
+fn resolve_dots<'a>(segments: impl Iterator<Item = &'a str>) -> Vec<&'a str> {
+    let mut kept = Vec::new();
+    for segment in segments {
+        match segment {
+            "." => {}
+            ".." => drop(kept.pop()),
+            _ => kept.push(segment),
+        }
+    }
+    kept
+}
+
+fn join(segments: &[&str]) -> String {
+    let named = segments.iter().filter(|segment| !segment.is_empty());
+    let path: String = named.flat_map(|segment| ["/", segment]).collect();
+    if path.is_empty() { "/".to_owned() } else { path }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn paths_have_these_readings() {
+        for (path, expected) in [
+            ("/", &["/"][..]),
+            ("/a/B/", &["/a/B"]),
+            ("a//b//", &["/a/b"]),
+            ("/%6Cogin", &["/login"]),
+            ("/%256Cogin", &["/%6Cogin"]),
+            ("/100%", &["/100%"]),
+            ("/.well-known/x", &["/.well-known/x"]),
+            ("/a/./b", &["/a/b", "/a/./b"]),
+            ("/../../a", &["/a", "/../../a"]),
+            ("/a/%2e%2E/b", &["/b", "/a/../b"]),
+            ("/a//../b", &["/b", "/a/b", "/a/../b"]),
+            ("/a%2fb", &["/a/b", "/a%2Fb"]),
+            ("/a/..%2Fb", &["/b", "/a/../b", "/a/..%2Fb"]),
+        ] {
+            assert_eq!(readings(path).as_slice(), expected, "{path}");
+        }
+    }
+
+    #[test]
+    fn a_target_splits_into_path_and_query() {
+        assert_eq!(split_target("/a?b=/c#d"), ("/a", "b=/c"));
+        assert_eq!(split_target("/a#b?c"), ("/a", ""));
+        assert_eq!(split_target("http://host/a?b"), ("/a", "b"));
+        assert_eq!(split_target("http://host"), ("/", ""));
+        assert_eq!(split_target("/go/http://host/a"), ("/go/http://host/a", ""));
+    }
+}

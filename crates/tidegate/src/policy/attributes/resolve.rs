@@ -1,0 +1,202 @@
+//! Extracting the attributes of one request.
+
+use std::borrow::Cow;
+
+use smallvec::SmallVec;
+use tidegate_core::Micros;
+
+use super::{
+    Attribute, Attributes, Derivation, Found, PathReading, Read, Source, View, Views, path,
+    table::Table,
+    value::{Value, fold_case},
+};
+use crate::RequestError;
+
+impl Attributes {
+    /// Adds every reading of the request to `views`, the usual one first.
+    #[inline]
+    pub(crate) fn resolve<'a>(
+        &'a self,
+        source: &'a impl Source,
+        now: Micros,
+        views: &mut Views<'a>,
+    ) -> Result<(), RequestError> {
+        for takes_last in [false, true] {
+            let mut resolver = Resolver {
+                attributes: self,
+                source,
+                now,
+                takes_last,
+                saw_repeat: false,
+                #[cfg(feature = "jwt")]
+                claims: None,
+            };
+            let mut paths = resolver.path_readings();
+            loop {
+                let path = paths
+                    .pop()
+                    .map(|as_cased| PathReading { folded: fold_case(as_cased.clone()), as_cased });
+                let at = views.len();
+                views.push(View { values: SmallVec::new(), path });
+                resolver.fill(&mut views[at])?;
+                if paths.is_empty() {
+                    break;
+                }
+            }
+            if !resolver.saw_repeat {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+struct Resolver<'a, S> {
+    attributes: &'a Attributes,
+    source: &'a S,
+    #[cfg_attr(not(feature = "jwt"), allow(dead_code))]
+    now: Micros,
+    takes_last: bool,
+    saw_repeat: bool,
+    /// Verified at most once.
+    #[cfg(feature = "jwt")]
+    claims: Option<Option<std::sync::Arc<super::jwt::Claims>>>,
+}
+
+impl<'a, S: Source> Resolver<'a, S> {
+    #[inline]
+    fn pick(&mut self, mut values: impl Iterator<Item = Cow<'a, str>>) -> Option<Cow<'a, str>> {
+        let first = values.next()?;
+        let last = values.last().filter(|last| *last != first);
+        self.saw_repeat |= last.is_some();
+        Some(last.filter(|_| self.takes_last).unwrap_or(first)).filter(|text| !text.is_empty())
+    }
+
+    #[inline]
+    fn given(&mut self, name: &str) -> Option<Cow<'a, str>> {
+        self.pick(self.source.values(name))
+    }
+
+    /// In reverse order.
+    fn path_readings(&mut self) -> SmallVec<[Cow<'a, str>; 1]> {
+        let target = if self.attributes.reads_path { self.given("path") } else { None };
+        let mut readings = match target {
+            None => SmallVec::new(),
+            Some(Cow::Borrowed(target)) => path::readings(path::split_target(target).0),
+            Some(Cow::Owned(target)) => {
+                let readings = path::readings(path::split_target(&target).0);
+                readings.into_iter().map(|reading| reading.into_owned().into()).collect()
+            }
+        };
+        readings.reverse();
+        readings
+    }
+
+    fn fill(&mut self, view: &mut View<'a>) -> Result<(), RequestError> {
+        for attribute in &self.attributes.list {
+            let found = self.find(attribute, view)?;
+            view.values.push(found);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn find(
+        &mut self,
+        attribute: &'a Attribute,
+        view: &View<'a>,
+    ) -> Result<Option<Found<'a>>, RequestError> {
+        let Attribute { name, form, derivation } = attribute;
+        if !matches!(derivation, Derivation::Path)
+            && let Some(text) = self.given(name)
+        {
+            let value = form.value(text).ok_or_else(|| RequestError::NotAnAddress(name.clone()))?;
+            return Ok(Some(value.into()));
+        }
+        let value = match derivation {
+            Derivation::Nowhere => None,
+            Derivation::Path => view.path.as_ref().map(|path| Value::Text(path.folded.clone())),
+            Derivation::ClientAddress => {
+                let client = self.attributes.trust.client(self.source);
+                client
+                    .map_err(|_| RequestError::NotAnAddress("X-Forwarded-For".into()))?
+                    .map(Value::Ip)
+            }
+            Derivation::Query(name) => self.field("path", name, query_fields),
+            Derivation::Cookie(name) => self.field("header.cookie", name, cookies),
+            Derivation::Claim(claim) => self.claim(claim),
+            Derivation::Defined { from, table, default } => {
+                let found = first_present(view, from, table.as_ref());
+                return Ok(found.or_else(|| Value::text(default.as_deref()?).map(Found::from)));
+            }
+        };
+        Ok(value.map(Found::from))
+    }
+
+    /// One `name=value` field from within another attribute.
+    fn field(&mut self, within: &str, name: &str, fields: Fields) -> Option<Value<'a>> {
+        let mut found = SmallVec::<[Cow<'a, str>; 2]>::new();
+        for text in self.source.values(within) {
+            match text {
+                Cow::Borrowed(text) => fields(text, name, &mut |value| found.push(value)),
+                Cow::Owned(text) => {
+                    fields(&text, name, &mut |value| found.push(value.into_owned().into()))
+                }
+            }
+        }
+        self.pick(found.into_iter()).map(Value::Text)
+    }
+
+    #[cfg(feature = "jwt")]
+    fn claim(&mut self, claim: &str) -> Option<Value<'a>> {
+        let verifier = self.attributes.verifier.as_ref()?;
+        if self.claims.is_none() {
+            let authorization = self.given("header.authorization");
+            self.claims = Some(authorization.and_then(|header| verifier.claims(&header, self.now)));
+        }
+        self.claims.as_ref()?.as_ref()?.get(claim)
+    }
+
+    #[cfg(not(feature = "jwt"))]
+    fn claim(&mut self, _: &str) -> Option<Value<'a>> {
+        None
+    }
+}
+
+#[inline]
+fn first_present<'a>(
+    view: &View<'a>,
+    from: &[Read],
+    table: Option<&'a Table>,
+) -> Option<Found<'a>> {
+    let (nth, found) =
+        from.iter().enumerate().find_map(|(nth, read)| Some((nth, view.get(read)?)))?;
+    if let Some(table) = table {
+        // A table's answer is one identity, whichever source led to it.
+        return Value::text(table.get(&found.value)?).map(Found::from);
+    }
+    let origin = found.origin.wrapping_mul(257).wrapping_add(nth as u64);
+    let value = match &view.values[from[nth].position] {
+        Some(stored) => stored.value.clone(),
+        None => found.into_owned().value.into_owned(),
+    };
+    Some(Found { value, origin })
+}
+
+/// Reports the value of each field of that name in the text.
+type Fields = for<'t> fn(&'t str, &str, &mut dyn FnMut(Cow<'t, str>));
+
+fn query_fields<'t>(target: &'t str, name: &str, report: &mut dyn FnMut(Cow<'t, str>)) {
+    let fields = form_urlencoded::parse(path::split_target(target).1.as_bytes());
+    fields.filter(|(field, _)| field == name).for_each(|(_, value)| report(value));
+}
+
+/// Frameworks unquote and decode a cookie, so respelling one must not make it a new key.
+fn cookies<'t>(line: &'t str, name: &str, report: &mut dyn FnMut(Cow<'t, str>)) {
+    for (cookie, value) in line.split(';').filter_map(|pair| pair.split_once('=')) {
+        if cookie.trim() == name {
+            let value = value.trim().trim_matches('"');
+            report(percent_encoding::percent_decode_str(value).decode_utf8_lossy());
+        }
+    }
+}

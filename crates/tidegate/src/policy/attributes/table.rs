@@ -1,0 +1,169 @@
+//! Lookup tables, written inline or kept in a CSV file.
+
+use std::collections::hash_map::Entry;
+
+use foldhash::HashMap;
+
+use super::{
+    address::{Networks, parse_network},
+    value::{Form, Value},
+};
+
+#[derive(Debug, Default)]
+pub(crate) struct Table {
+    by_text: HashMap<Box<str>, Box<str>>,
+    by_network: Networks<Box<str>>,
+}
+
+/// The same key already maps to something else.
+pub(crate) struct Conflict;
+
+impl Table {
+    /// `form` is that of the values that will be looked up.
+    pub(crate) fn insert(&mut self, form: Form, key: &str, value: &str) -> Result<(), Conflict> {
+        if let Some(network) = parse_network(key).filter(|_| form.may_be_ip()) {
+            *self.by_network.entry(network) = value.into();
+        }
+        match self.by_text.entry(form.normalise(key.into()).into()) {
+            Entry::Occupied(known) if **known.get() != *value => Err(Conflict),
+            entry => {
+                entry.or_insert_with(|| value.into());
+                Ok(())
+            }
+        }
+    }
+
+    #[inline]
+    pub(crate) fn get(&self, key: &Value<'_>) -> Option<&str> {
+        match key {
+            Value::Ip(ip) => self.by_network.find(*ip),
+            _ => key.find_in_text(|text| self.by_text.get(text)),
+        }
+        .map(|value| &**value)
+    }
+
+    /// Reads two columns as a spreadsheet or a person saves them. `names` are the attributes
+    /// involved, which a header row may use. Errors name a line and never a key, which may be secret.
+    pub(crate) fn from_csv(text: &str, form: Form, names: &[&str]) -> Result<Self, String> {
+        let mut table = Self::default();
+        let mut past_titles = false;
+        for row in rows(text, delimiter(text)) {
+            let row = row.map_err(|error| error.to_string())?;
+            let line = row.position().map_or(0, csv::Position::line);
+            match cells(&row)[..] {
+                [] => {}
+                [_] if !past_titles => {}
+                [key, value] if !past_titles && is_header([key, value], names) => {
+                    past_titles = true
+                }
+                [key, value] => {
+                    past_titles = true;
+                    table.insert(form, key, value).map_err(|Conflict| {
+                        format!("line {line} gives another value for a key of an earlier line")
+                    })?;
+                }
+                [_] => return Err(format!("line {line} has one cell; it needs a key and a value")),
+                ref more => {
+                    let found = more.len();
+                    return Err(format!(
+                        "line {line} has {found} cells; keep only a key and a value"
+                    ));
+                }
+            }
+        }
+        if !past_titles {
+            return Err("no line has a key and a value, separated by a comma".to_owned());
+        }
+        Ok(table)
+    }
+}
+
+fn rows(text: &str, delimiter: u8) -> csv::StringRecordsIntoIter<&[u8]> {
+    let mut reader = csv::ReaderBuilder::new();
+    reader.has_headers(false).flexible(true).delimiter(delimiter).trim(csv::Trim::All);
+    reader.from_reader(text.as_bytes()).into_records()
+}
+
+/// Spreadsheets pad rows with empty cells on either side.
+fn cells(row: &csv::StringRecord) -> Vec<&str> {
+    let cells: Vec<&str> = row.iter().filter(|cell| !cell.is_empty()).collect();
+    let is_comment = cells.first().is_some_and(|cell| *cell == "#" || cell.starts_with("# "));
+    if is_comment { Vec::new() } else { cells }
+}
+
+/// The separator that gives the most rows of two cells near the top.
+fn delimiter(text: &str) -> u8 {
+    let pairs = |&delimiter: &u8| {
+        rows(text, delimiter).take(100).flatten().filter(|row| cells(row).len() == 2).count()
+    };
+    // On a tie the last wins.
+    b"|\t;,".iter().copied().max_by_key(pairs).unwrap_or(b',')
+}
+
+/// A header row read as data would make a word like `key` a valid API key, so this matters.
+fn is_header([key, value]: [&str; 2], names: &[&str]) -> bool {
+    const KEY_COLUMNS: &[&str] = &[
+        "key", "apikey", "token", "from", "id", "name", "user", "userid", "username", "ip", "cidr",
+    ];
+    let letters = |text: &str| text.replace(|c: char| !c.is_alphanumeric(), "").to_lowercase();
+    let is_attribute = |cell: &str| {
+        names.iter().any(|name| {
+            let short = name.rsplit('.').next().unwrap_or(name);
+            [name, short, short.trim_start_matches("x-")].map(letters).contains(&letters(cell))
+        })
+    };
+    // `user` is a likely value as well as a likely heading, so the first cell has to agree: keys
+    // have digits or punctuation in them where headings have words.
+    let names_a_key = is_attribute(key) || KEY_COLUMNS.contains(&letters(key).as_str());
+    let ends_like_a_heading = key
+        .rsplit([' ', '_'])
+        .next()
+        .map(letters)
+        .is_some_and(|last| KEY_COLUMNS.contains(&last.as_str()));
+    names_a_key || ends_like_a_heading && is_attribute(value)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(text: &str) -> Result<Vec<String>, String> {
+        let table = Table::from_csv(text, Form::Text, &["user", "header.x-api-key"])?;
+        let mut rows: Vec<_> =
+            table.by_text.iter().map(|(key, to)| format!("{key}={to}")).collect();
+        rows.sort();
+        Ok(rows)
+    }
+
+    #[test]
+    fn a_file_reads_the_same_however_it_was_saved() {
+        for text in [
+            "k-1,ann\nk-2,bo",
+            "\u{feff}key,user\r\nk-1,ann\r\nk-2,bo\r\n",
+            "X-API-Key;User\nk-1;ann\nk-2;bo\n;\n",
+            "sep=;\nAPI key;Customer\nk-1;ann\nk-2;bo",
+            "Our keys,,\n,,\nPartner Key,USER,\n k-1 , ann ,\n\n\"k-2\",\"bo\",\n",
+            "# keys, by owner\n\tk-1\tann\n\tk-2\tbo\n\tk-2\tbo\n",
+        ] {
+            assert_eq!(read(text).unwrap(), ["k-1=ann", "k-2=bo"], "{text:?}");
+        }
+    }
+
+    #[test]
+    fn a_first_row_of_data_is_not_taken_for_a_header() {
+        assert_eq!(read("k-1,user").unwrap(), ["k-1=user"]);
+        assert_eq!(read("alice_key,alice").unwrap(), ["alice_key=alice"]);
+    }
+
+    #[test]
+    fn mistakes_name_the_line_and_not_the_key() {
+        for (text, error) in [
+            ("k-1,ann\nk-1,bo", "line 2 gives another value for a key of an earlier line"),
+            ("k-1,ann\nk-2", "line 2 has one cell; it needs a key and a value"),
+            ("k-1,ann,paid", "line 1 has 3 cells; keep only a key and a value"),
+            ("", "no line has a key and a value, separated by a comma"),
+        ] {
+            assert_eq!(read(text).unwrap_err(), error);
+        }
+    }
+}

@@ -1,0 +1,244 @@
+//! Builds one limit: its numbers, overrides and fallback.
+
+use jiff::tz::TimeZone;
+use tidegate_core::{Algorithm, Quota, Rate};
+
+use super::{Compiler, is_header_name, matcher::Scope};
+use crate::{
+    clock::micros,
+    document::{At, Problem, Scalar},
+    key::Parts,
+    policy::{
+        attributes::Read,
+        limit::{Cost, Fallback, Limit, Override, Tier},
+        matching::Index,
+        spec::{FallbackSpec, LimitSpec, OverrideSpec},
+    },
+};
+
+impl Compiler<'_> {
+    pub(super) fn limit(&mut self, spec: &At<LimitSpec>) -> Option<Limit> {
+        if spec.name.trim().is_empty() || spec.name.contains(char::is_control) {
+            self.problems.push(
+                spec.name
+                    .problem("a limit's name is one line of text")
+                    .fix("write one like `per-user`"),
+            );
+        }
+        let scope = Scope::of_limit(spec);
+        let selects =
+            spec.selects.as_ref().map(|list| self.selection(list, &scope)).unwrap_or_default();
+        let except = spec.except.as_ref().map(|list| self.any_of(list, &scope)).unwrap_or_default();
+        let key = self.key(spec, &scope);
+        let cost = self.cost(spec.cost.as_ref(), &scope);
+        let fallback = spec.fallback.as_ref().and_then(|spec| self.accept(fallback(spec)));
+
+        let mut tiers = Vec::from_iter(self.accept(own_tier(spec)));
+        let mut overrides = Vec::new();
+        for spec in spec.overrides.iter().flatten() {
+            let selects = self.selection(&spec.selects, &scope);
+            let numbers =
+                tiers.first().and_then(|own| self.accept(override_tier(spec, own))).flatten();
+            overrides.push(Override { selects, tier: numbers.is_some().then_some(tiers.len()) });
+            tiers.extend(numbers);
+        }
+
+        Some(Limit {
+            identity: self.identity(&spec.name, &key, &tiers.first()?.quota),
+            name: spec.name.to_string(),
+            selects,
+            except,
+            key,
+            on_missing: spec.on_missing.as_deref().copied().unwrap_or_default(),
+            cost,
+            tiers,
+            override_index: Index::new(overrides.iter().map(|tier| &tier.selects.matchers[..])),
+            overrides,
+            shadow: spec.shadow.unwrap_or(false),
+            fallback,
+        })
+    }
+
+    fn key(&mut self, spec: &LimitSpec, scope: &Scope) -> Vec<Read> {
+        match (&spec.key, &spec.on_missing) {
+            (Some(key), _) if key.items.is_empty() => self.problems.push(
+                Problem::new(key.span.clone(), "`key` is empty")
+                    .fix("name an attribute such as `ip`, or remove `key` for one shared counter"),
+            ),
+            (None, Some(on_missing)) => self.problems.push(
+                on_missing
+                    .problem("`on_missing` is about the key, and there is none")
+                    .fix("add `key`, or remove this"),
+            ),
+            _ => {}
+        }
+        spec.key.iter().flat_map(|key| &key.items).map(|name| self.read(name, scope)).collect()
+    }
+
+    fn cost(&mut self, spec: Option<&At<Scalar>>, scope: &Scope) -> Cost {
+        match spec {
+            None => Cost::OfRequest,
+            Some(name) if name.starts_with(|first: char| first.is_alphabetic() || first == '_') => {
+                Cost::Attribute(
+                    self.read(&At { value: name.to_string(), span: name.span.clone() }, scope),
+                )
+            }
+            Some(number) => Cost::Fixed(self.accept(number.count()).unwrap_or(1)),
+        }
+    }
+
+    fn identity(&self, name: &str, key: &[Read], quota: &Quota) -> Vec<u8> {
+        let mut parts = Parts::default();
+        parts.push(name.as_bytes());
+        parts.push(quota.algorithm().name().as_bytes());
+        parts.push_number(if quota.algorithm().is_bucket() { 0 } else { quota.rate.period() });
+        key.iter().for_each(|read| parts.push(self.attributes.name(read).as_bytes()));
+        parts.0.into_vec()
+    }
+}
+
+fn rate(written: &At<Scalar>) -> Result<Rate, Problem> {
+    written.parse().map_err(|error| written.problem(error))
+}
+
+fn count(written: &Option<At<Scalar>>) -> Result<Option<u64>, Problem> {
+    written.as_ref().map(At::count).transpose()
+}
+
+fn algorithm(written: &At<String>) -> Result<Algorithm, Problem> {
+    let known = Algorithm::ALL.into_iter().find(|algorithm| algorithm.name() == written.value);
+    known.ok_or_else(|| {
+        Problem::unknown(
+            written.span.clone(),
+            "algorithm",
+            written,
+            &Algorithm::ALL.map(Algorithm::name),
+        )
+    })
+}
+
+fn timezone(written: &At<String>) -> Result<TimeZone, Problem> {
+    TimeZone::get(written).map_err(|_| {
+        let names: Vec<_> = jiff::tz::db().available().collect();
+        let meant = crate::document::closest(written, names.iter().map(|name| name.as_str()));
+        written.problem(format!("unknown time zone `{}`", written.value)).fix(match meant {
+            Some(meant) => format!("did you mean `{meant}`?"),
+            None => "use an IANA name such as `America/New_York`".to_owned(),
+        })
+    })
+}
+
+fn own_tier(spec: &At<LimitSpec>) -> Result<Tier, Problem> {
+    let written_rate = spec.rate.as_ref().ok_or_else(|| {
+        spec.name
+            .problem(format!("the limit `{}` has no `rate`", &**spec.name))
+            .fix("add one, such as `rate: 100/s`")
+    })?;
+    let mut quota = Quota::new(rate(written_rate)?);
+    quota.algorithm = spec.algorithm.as_ref().map(algorithm).transpose()?;
+    quota.burst = count(&spec.burst)?;
+    quota.queue = count(&spec.queue)?;
+    quota.max_wait = spec.max_wait.as_ref().map(At::duration).transpose()?.map(micros);
+    quota.slices = count(&spec.slices)?;
+    quota.timezone = spec.timezone.as_ref().map(timezone).transpose()?;
+
+    let rule = quota.rule().map_err(|error| {
+        let span = |written: &Option<At<Scalar>>| written.as_ref().map(|at| at.span.clone());
+        let span = match error.setting {
+            "burst" => span(&spec.burst),
+            "queue" => span(&spec.queue),
+            "max_wait" => span(&spec.max_wait),
+            "slices" => span(&spec.slices),
+            "timezone" => spec.timezone.as_ref().map(|at| at.span.clone()),
+            _ => None,
+        };
+        Problem::new(span.unwrap_or(written_rate.span.clone()), error.problem).fix(error.fix)
+    })?;
+    Ok(Tier { quota, rule })
+}
+
+/// `None` for unlimited.
+fn override_tier(spec: &At<OverrideSpec>, own: &Tier) -> Result<Option<Tier>, Problem> {
+    let unlimited = spec.unlimited.as_ref().filter(|unlimited| unlimited.value);
+    let changed = match (unlimited, spec.rate.as_ref().or(spec.burst.as_ref())) {
+        (Some(_), None) => return Ok(None),
+        (None, Some(changed)) => changed,
+        (Some(unlimited), Some(_)) => {
+            return Err(unlimited
+                .problem("`unlimited` leaves no use for a number")
+                .fix("keep one or the other"));
+        }
+        (None, None) => {
+            return Err(spec
+                .problem("this override changes nothing")
+                .fix("add `rate`, `burst` or `unlimited: true`"));
+        }
+    };
+
+    let mut quota = own.quota.clone();
+    quota.algorithm = Some(own.quota.algorithm());
+    quota.burst = count(&spec.burst)?;
+    if let Some(written) = &spec.rate {
+        quota.rate = rate(written)?;
+    }
+    // Zero is zero per any period.
+    if quota.rate.count() == 0 {
+        quota.rate = own.quota.rate.with_count(0);
+    }
+    let keeps_period = || {
+        changed.problem(format!("a {} keeps its period in an override", own.quota.algorithm())).fix(
+            format!("write it per the same period as {}, or add a second limit", own.quota.rate),
+        )
+    };
+    if !own.quota.algorithm().is_bucket() && quota.rate.period() != own.quota.rate.period() {
+        return Err(keeps_period());
+    }
+    let rule = quota.rule().map_err(|error| {
+        let at = spec.burst.as_ref().filter(|_| error.setting == "burst").unwrap_or(changed);
+        at.problem(error.problem).fix(error.fix)
+    })?;
+    if !rule.has_same_span(&own.rule) {
+        return Err(keeps_period());
+    }
+    Ok(Some(Tier { quota, rule }))
+}
+
+fn fallback(spec: &FallbackSpec) -> Result<Fallback, Problem> {
+    let status = spec.status.as_ref().map(|written| {
+        let status = written.parse().ok().filter(|status| (200..600).contains(status));
+        status.ok_or_else(|| {
+            written.problem("this is not a final HTTP status").fix("use a number from 200 to 599")
+        })
+    });
+    let header = |(name, value): &(At<String>, At<Scalar>)| {
+        let lower = name.to_ascii_lowercase();
+        if !is_header_name(name) {
+            Err(name.problem("this is not a header name").fix("write one like `Cache-Control`"))
+        } else if ["connection", "content-length", "transfer-encoding", "upgrade"]
+            .contains(&&*lower)
+        {
+            Err(name.problem(format!("`{}` is the server's to set", name.value)).fix("remove it"))
+        } else if value.contains(char::is_control) {
+            Err(value.problem("a header's value is one line of text").fix("remove the line break"))
+        } else {
+            Ok((lower, value.to_string()))
+        }
+    };
+    let body = spec.body.as_ref().map(|body| {
+        let is_json = serde_json::from_str::<serde::de::IgnoredAny>(body).is_ok();
+        (
+            body.as_bytes().into(),
+            if is_json { "application/json" } else { "text/plain; charset=utf-8" },
+        )
+    });
+    Ok(Fallback {
+        status: status.transpose()?,
+        headers: spec
+            .headers
+            .iter()
+            .flat_map(|headers| &headers.0)
+            .map(header)
+            .collect::<Result<_, _>>()?,
+        body,
+    })
+}

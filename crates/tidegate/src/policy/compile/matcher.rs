@@ -1,0 +1,156 @@
+//! Builds matchers, with their values normalised as the requests' will be.
+
+use std::sync::Arc;
+
+use regex::RegexBuilder;
+
+use super::{Compiler, clients::not_a_network};
+use crate::{
+    document::{At, OneOrMany, Problem},
+    policy::{
+        PolicySpec,
+        attributes::{Capture, address::parse_network, value::Form},
+        matching::{AnyOf, Condition, Matcher, Pattern, Test, list_some},
+        spec::{LimitSpec, MatcherSpec, RegexSpec, TextOr},
+    },
+};
+
+/// The path patterns near a use of `path.NAME`, nearest first.
+#[derive(Clone, Default)]
+pub(super) struct Scope(Vec<Pattern>);
+
+impl Scope {
+    pub(super) fn of_limit(limit: &LimitSpec) -> Self {
+        Self::of(limit.selects.iter().flat_map(|list| &list.items))
+    }
+
+    pub(super) fn of_policy(spec: &PolicySpec) -> Self {
+        let in_limits = spec.limits.iter().flatten().flat_map(|limit| {
+            let overrides = limit.overrides.iter().flatten().map(|tier| &tier.selects);
+            limit.selects.iter().chain(&limit.except).chain(overrides)
+        });
+        Self::of(in_limits.chain(&spec.deny).chain(&spec.allow).flat_map(|list| &list.items))
+    }
+
+    fn of<'a>(matchers: impl Iterator<Item = &'a At<MatcherSpec>>) -> Self {
+        let paths =
+            matchers.flat_map(|matcher| &matcher.0).filter(|(name, _)| name.value == "path");
+        let capturing =
+            paths.flat_map(|(_, values)| &values.items).filter_map(|value| match &value.value {
+                TextOr::Text(pattern) if pattern.contains('{') => Pattern::path(pattern).ok(),
+                _ => None,
+            });
+        Self(capturing.collect())
+    }
+
+    pub(super) fn capture(&self, name: &str) -> Option<Arc<Capture>> {
+        let captures =
+            |pattern: &&Pattern| pattern.captured_names().any(|captured| captured == name);
+        let patterns: Vec<Pattern> = self.0.iter().filter(captures).cloned().collect();
+        (!patterns.is_empty()).then(|| Arc::new(Capture { name: name.to_owned(), patterns }))
+    }
+}
+
+impl Compiler<'_> {
+    pub(super) fn any_of(&mut self, spec: &OneOrMany<MatcherSpec>, scope: &Scope) -> AnyOf {
+        AnyOf::new(spec.items.iter().map(|matcher| self.matcher(matcher, scope)).collect())
+    }
+
+    /// For `match`, where having no matcher at all would be read as "every request".
+    pub(super) fn selection(&mut self, spec: &OneOrMany<MatcherSpec>, scope: &Scope) -> AnyOf {
+        if spec.items.is_empty() {
+            let problem = Problem::new(spec.span.clone(), "`match` is empty");
+            self.problems.push(problem.fix("say what to match, such as `{path: /login}`"));
+        }
+        self.any_of(spec, scope)
+    }
+
+    fn matcher(&mut self, spec: &At<MatcherSpec>, outer: &Scope) -> Matcher {
+        let own = Scope::of([spec].into_iter());
+        let condition = |(name, values): &(At<String>, OneOrMany<TextOr<RegexSpec>>)| {
+            let captures_itself =
+                name.strip_prefix("path.").and_then(|segment| own.capture(segment)).is_some();
+            let read = self.read(name, if captures_itself { &own } else { outer });
+            let form = self.form_of(&read);
+            if values.items.is_empty() {
+                let problem =
+                    name.problem(format!("`{}` has nothing to be matched against", name.value));
+                self.problems.push(problem.fix("give a value, or \"*\" for any value"));
+            }
+            let mut test = Test { is_path: form == Form::Path, ..Test::default() };
+            let mut words = Vec::new();
+            for value in &values.items {
+                let added = self.add_to_test(&mut test, form, value);
+                words.extend(self.accept(added));
+            }
+            let wording = format!("{} is {}", name.value, list_some(words.into_iter(), " or "));
+            Condition { read, test, wording }
+        };
+        Matcher(spec.0.iter().map(condition).collect())
+    }
+
+    /// Returns the value in words.
+    fn add_to_test(
+        &self,
+        test: &mut Test,
+        form: Form,
+        value: &At<TextOr<RegexSpec>>,
+    ) -> Result<String, Problem> {
+        let text = match &value.value {
+            TextOr::Text(text) => text,
+            TextOr::Retyped => self.document.text().get(value.span.clone()).unwrap_or_default(),
+            TextOr::Map(RegexSpec { regex }) => {
+                let built = RegexBuilder::new(regex).case_insensitive(form.ignores_case()).build();
+                test.regexes.push(built.map_err(|error| {
+                    let error = error.to_string();
+                    let cause =
+                        error.lines().last().unwrap_or_default().trim_start_matches("error: ");
+                    regex.problem(format!("this is not a regular expression: {cause}"))
+                })?);
+                return Ok(format!("matched by /{}/", regex.value));
+            }
+        };
+
+        match form {
+            _ if text.is_empty() => {
+                let problem =
+                    value.problem("an empty value counts as absent, so this never matches");
+                return Err(problem.fix("to pick requests without it, use `except` with \"*\""));
+            }
+            _ if text == "*" => {
+                test.any_value = true;
+                return Ok("present".to_owned());
+            }
+            Form::Path if text.contains('?') => {
+                return Err(value
+                    .problem("`path` has no query in it")
+                    .fix("match `query.NAME` as well"));
+            }
+            Form::Path if !text.starts_with(['/', '*']) => {
+                return Err(value
+                    .problem("a path starts with a slash")
+                    .fix(format!("write `/{text}`")));
+            }
+            Form::Path if text.contains(['*', '{', '}']) => {
+                test.patterns.push(Pattern::path(text).map_err(|cause| value.problem(cause))?);
+            }
+            _ if text.contains('*') => {
+                test.patterns.push(Pattern::text(&form.normalise(text.into())))
+            }
+            _ => {
+                match parse_network(text).filter(|_| form.may_be_ip()) {
+                    Some(network) => *test.networks.entry(network) = (),
+                    None if form == Form::Ip => return Err(not_a_network(value, text)),
+                    None => {}
+                }
+                if form != Form::Ip {
+                    test.exact.insert(form.normalise(text.into()).into());
+                }
+                if form.may_be_ip() && text.contains('/') {
+                    return Ok(format!("in {text}"));
+                }
+            }
+        }
+        Ok(text.to_owned())
+    }
+}

@@ -1,0 +1,117 @@
+//! Checks a [`PolicySpec`] and turns it into a [`Policy`], gathering every problem on the way.
+
+mod attributes;
+mod clients;
+mod limit;
+mod matcher;
+
+use std::{
+    hash::{DefaultHasher, Hash, Hasher},
+    path::PathBuf,
+};
+
+use foldhash::HashMap;
+
+use super::{
+    Policy, PolicySpec,
+    attributes::Attributes,
+    matching::{AnyOf, Index},
+};
+use crate::document::{At, Document, LoadError, OneOrMany, Problem, read_text};
+use attributes::Names;
+use matcher::Scope;
+
+struct Compiler<'a> {
+    document: &'a Document,
+    attributes: Attributes,
+    names: Names<'a>,
+    problems: Vec<Problem>,
+    warnings: Vec<Problem>,
+    files: Vec<PathBuf>,
+    /// Of all the text that was read.
+    digest: DefaultHasher,
+}
+
+pub(super) fn compile(spec: &PolicySpec, document: &Document) -> Result<Policy, LoadError> {
+    let mut compiler = Compiler {
+        document,
+        attributes: Attributes::default(),
+        names: Names::new(spec),
+        problems: Vec::new(),
+        warnings: Vec::new(),
+        files: vec![document.path().to_owned()],
+        digest: DefaultHasher::new(),
+    };
+    document.text().hash(&mut compiler.digest);
+    if spec.limits.is_none() && spec.deny.is_none() {
+        let problem = Problem::new(0..0, "the policy has no `limits`");
+        compiler.problems.push(problem.fix("add some, or write `limits: []` to allow everything"));
+    }
+
+    compiler.clients(spec);
+    let deny = compiler.gate(spec.deny.as_ref());
+    let allow = compiler.gate(spec.allow.as_ref());
+    let specs = spec.limits.as_deref().unwrap_or_default();
+    let limits: Vec<_> = specs.iter().filter_map(|limit| compiler.limit(limit)).collect();
+    let mut first_use = HashMap::default();
+    for name in specs.iter().map(|limit| &limit.name) {
+        if first_use.insert(&***name, ()).is_some() {
+            let problem = name.problem(format!("there is already a limit named `{}`", &***name));
+            compiler
+                .problems
+                .push(problem.fix("give each limit its own name; counters belong to it"));
+        }
+    }
+    compiler.check_unread_attributes();
+
+    let Compiler { attributes, names, problems, warnings, files, digest, .. } = compiler;
+    if !problems.is_empty() {
+        let mut error = document.error(problems);
+        error.files = files;
+        return Err(error);
+    }
+    let summary = |warning: &Problem| warning.summary(document.path(), document.text());
+    Ok(Policy {
+        index: Index::new(limits.iter().map(|limit| &limit.selects.matchers[..])),
+        attributes,
+        deny,
+        allow,
+        limits,
+        caller_attributes: names.from_callers,
+        warnings: warnings.iter().take(20).map(summary).collect(),
+        files,
+        version: digest.finish(),
+    })
+}
+
+impl Compiler<'_> {
+    /// The value, or `None` with the problem noted.
+    fn accept<T>(&mut self, result: Result<T, Problem>) -> Option<T> {
+        result.map_err(|problem| self.problems.push(problem)).ok()
+    }
+
+    fn gate(&mut self, spec: Option<&OneOrMany<super::spec::MatcherSpec>>) -> AnyOf {
+        spec.map(|spec| self.any_of(spec, &Scope::default())).unwrap_or_default()
+    }
+
+    /// Reads a file that the policy names, and remembers that it depends on it.
+    fn read_beside<T>(
+        &mut self,
+        at: &At<T>,
+        written: &str,
+        max_bytes: u64,
+    ) -> Result<String, Problem> {
+        let path = self.document.locate(written);
+        let text = read_text(&path, max_bytes).map_err(|error| {
+            at.problem(format!("cannot read {}: {error}", path.display()))
+                .fix("a relative path starts from the policy's own folder")
+        });
+        self.files.push(path);
+        text.inspect(|text| text.hash(&mut self.digest))
+    }
+}
+
+fn is_header_name(name: &str) -> bool {
+    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(&byte);
+    !name.is_empty() && name.bytes().all(allowed)
+}

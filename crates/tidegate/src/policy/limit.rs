@@ -1,0 +1,52 @@
+//! A limit, checked and ready to apply.
+
+use tidegate_core::{Quota, Rule};
+
+use super::{
+    attributes::Read,
+    matching::{AnyOf, Index},
+    spec::OnMissing,
+};
+
+pub(crate) struct Limit {
+    pub(crate) name: String,
+    /// Empty: every request.
+    pub(crate) selects: AnyOf,
+    pub(crate) except: AnyOf,
+    pub(crate) key: Vec<Read>,
+    pub(crate) on_missing: OnMissing,
+    pub(crate) cost: Cost,
+    /// The limit's own numbers, then those of each override that has some.
+    pub(crate) tiers: Vec<Tier>,
+    pub(crate) overrides: Vec<Override>,
+    pub(crate) override_index: Index,
+    pub(crate) shadow: bool,
+    pub(crate) fallback: Option<Fallback>,
+    /// Everything that gives a counter its meaning. While it stays the same, so do the counters.
+    pub(crate) identity: Vec<u8>,
+}
+
+pub(crate) enum Cost {
+    OfRequest,
+    Fixed(u64),
+    Attribute(Read),
+}
+
+pub(crate) struct Tier {
+    pub(crate) quota: Quota,
+    pub(crate) rule: Rule,
+}
+
+pub(crate) struct Override {
+    pub(crate) selects: AnyOf,
+    /// A position in [`Limit::tiers`], or `None` for unlimited.
+    pub(crate) tier: Option<usize>,
+}
+
+#[cfg_attr(not(feature = "http"), allow(dead_code))]
+pub(crate) struct Fallback {
+    pub(crate) status: Option<u16>,
+    pub(crate) headers: Vec<(String, String)>,
+    /// With its media type.
+    pub(crate) body: Option<(std::sync::Arc<[u8]>, &'static str)>,
+}

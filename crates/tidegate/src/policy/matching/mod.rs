@@ -1,0 +1,124 @@
+//! Whether a request is one that a rule is about.
+
+mod index;
+mod pattern;
+
+use std::fmt;
+
+use foldhash::HashSet;
+use regex::Regex;
+
+use super::attributes::{Read, View, address::Networks, value::Value};
+pub(crate) use index::{Candidates, Index};
+pub(crate) use pattern::Pattern;
+
+/// Matchers of which any may hold.
+#[derive(Default)]
+pub(crate) struct AnyOf {
+    pub(crate) matchers: Vec<Matcher>,
+    index: Index,
+}
+
+/// Conditions that must all hold.
+pub(crate) struct Matcher(pub(crate) Vec<Condition>);
+
+pub(crate) struct Condition {
+    pub(crate) read: Read,
+    pub(crate) test: Test,
+    /// For people: `path is /a or /b`.
+    pub(crate) wording: String,
+}
+
+/// Ways for a value to pass, of which any will do.
+#[derive(Default)]
+pub(crate) struct Test {
+    pub(crate) any_value: bool,
+    pub(crate) exact: HashSet<Box<str>>,
+    pub(crate) patterns: Vec<Pattern>,
+    pub(crate) regexes: Vec<Regex>,
+    pub(crate) networks: Networks,
+    pub(crate) is_path: bool,
+}
+
+impl AnyOf {
+    pub(crate) fn new(matchers: Vec<Matcher>) -> Self {
+        Self { index: Index::new(matchers.iter().map(std::slice::from_ref)), matchers }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.matchers.is_empty()
+    }
+
+    /// The first matcher that holds.
+    #[inline]
+    pub(crate) fn find(&self, view: &View<'_>) -> Option<&Matcher> {
+        if self.is_empty() {
+            return None;
+        }
+        let mut found = Candidates::new();
+        let candidates = self.index.candidates(std::slice::from_ref(view), &mut found).iter();
+        candidates
+            .map(|&at| &self.matchers[at as usize])
+            .find(|matcher| matcher.failure(view).is_none())
+    }
+
+    /// For what works in the caller's favour: it must hold however the request is read.
+    #[inline]
+    pub(crate) fn holds_for_all(&self, views: &[View<'_>]) -> bool {
+        views.iter().all(|view| self.find(view).is_some())
+    }
+}
+
+impl Matcher {
+    /// The first condition that does not hold.
+    #[inline]
+    pub(crate) fn failure(&self, view: &View<'_>) -> Option<&Condition> {
+        let holds = |condition: &Condition| {
+            view.get(&condition.read).is_some_and(|found| condition.test.passes(&found.value))
+        };
+        self.0.iter().find(|condition| !holds(condition))
+    }
+}
+
+impl Test {
+    fn passes(&self, value: &Value<'_>) -> bool {
+        let has_shape = |text: &str| {
+            self.patterns.iter().any(|pattern| pattern.matches(text))
+                || self.regexes.iter().any(|regex| regex.is_match(text))
+        };
+        match value {
+            _ if self.any_value => true,
+            Value::Ip(ip) if self.networks.find(*ip).is_some() => true,
+            // Saves spelling the address out.
+            Value::Ip(_) if self.patterns.is_empty() && self.regexes.is_empty() => false,
+            _ => value
+                .find_in_text(|text| (self.exact.contains(text) || has_shape(text)).then_some(()))
+                .is_some(),
+        }
+    }
+}
+
+impl fmt::Display for Matcher {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let conditions: Vec<&str> = self.0.iter().map(|condition| &*condition.wording).collect();
+        out.write_str(&if conditions.is_empty() {
+            "anything holds".into()
+        } else {
+            conditions.join(" and ")
+        })
+    }
+}
+
+impl fmt::Display for AnyOf {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&list_some(self.matchers.iter().map(Matcher::to_string), ", or "))
+    }
+}
+
+/// The first few of a list that may be thousands long.
+pub(crate) fn list_some(items: impl ExactSizeIterator<Item = String>, between: &str) -> String {
+    const SHOWN: usize = 5;
+    let more =
+        items.len().checked_sub(SHOWN).filter(|&more| more > 0).map(|more| format!("{more} more"));
+    items.take(SHOWN).chain(more).collect::<Vec<_>>().join(between)
+}

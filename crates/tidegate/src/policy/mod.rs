@@ -1,0 +1,118 @@
+//! The policy file: parsed, checked and compiled.
+
+pub(crate) mod attributes;
+mod compile;
+mod describe;
+pub(crate) mod limit;
+pub(crate) mod matching;
+pub(crate) mod spec;
+
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+    str::FromStr,
+};
+
+use crate::document::{Document, LoadError};
+#[cfg(feature = "jwt")]
+pub use attributes::jwt::{JwksError, RemoteKeys};
+pub use spec::{PolicySpec, TextOr};
+
+/// A checked policy, ready for an [`Engine`](crate::Engine). `Display` says it in plain words.
+///
+/// ```
+/// let policy: tidegate::Policy = "limits: [{name: login, key: ip, rate: 5/min}]".parse()?;
+/// assert!(policy.to_string().contains("Each ip gets 5 at once, refilled at 5/min."));
+///
+/// let typo = "limits: [{name: login, rat: 5/min}]".parse::<tidegate::Policy>().unwrap_err();
+/// assert_eq!(typo.to_string(), "policy:1:24: unknown setting `rat` (did you mean `rate`?)");
+/// # Ok::<(), tidegate::LoadError>(())
+/// ```
+pub struct Policy {
+    pub(crate) attributes: attributes::Attributes,
+    pub(crate) deny: matching::AnyOf,
+    pub(crate) allow: matching::AnyOf,
+    pub(crate) limits: Vec<limit::Limit>,
+    /// Over the limits' `match`.
+    pub(crate) index: matching::Index,
+    caller_attributes: Vec<String>,
+    warnings: Vec<String>,
+    files: Vec<PathBuf>,
+    version: u64,
+}
+
+impl Policy {
+    /// Reads a YAML or JSON file, and the tables and keys that it names.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self, LoadError> {
+        Self::from_document(&Document::read(path.as_ref())?)
+    }
+
+    /// Reads a document that is a policy and nothing else.
+    pub fn from_document(document: &Document) -> Result<Self, LoadError> {
+        let spec = document.parse("limits: [{name: per-ip, key: ip, rate: 100/min}]")?;
+        Self::compile(&spec, document)
+    }
+
+    /// Checks a policy that was parsed from somewhere within `document`.
+    pub fn compile(spec: &PolicySpec, document: &Document) -> Result<Self, LoadError> {
+        compile::compile(spec, document)
+    }
+
+    /// The JSON Schema of a policy file, for editors.
+    pub fn json_schema() -> String {
+        // Draft 7 is the newest that the common YAML language server reads in full.
+        let generator = schemars::generate::SchemaSettings::draft07().into_generator();
+        format!("{:#}", generator.into_root_schema_for::<PolicySpec>().as_value())
+    }
+
+    /// The limits' names, in the order of the file.
+    pub fn limit_names(&self) -> impl ExactSizeIterator<Item = &str> {
+        self.limits.iter().map(|limit| limit.name.as_str())
+    }
+
+    /// Things that are allowed but probably not meant, one line each.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    /// The attributes it reads that no HTTP request has, so that only a caller can give them.
+    pub fn caller_attributes(&self) -> &[String] {
+        &self.caller_attributes
+    }
+
+    /// Every file it was read from. Reload when one changes.
+    pub fn files(&self) -> &[PathBuf] {
+        &self.files
+    }
+
+    /// A digest of those files' text.
+    pub fn version(&self) -> u64 {
+        self.version
+    }
+
+    /// Whether `ip` is in `trusted_proxies`.
+    pub fn trusts_proxy(&self, ip: std::net::IpAddr) -> bool {
+        self.attributes.trust.trusts(ip)
+    }
+
+    /// The keys to fetch, if `jwt.jwks` is a URL.
+    #[cfg(feature = "jwt")]
+    pub fn remote_keys(&self) -> Option<RemoteKeys<'_>> {
+        self.attributes.verifier.as_ref()?.remote_keys()
+    }
+}
+
+impl FromStr for Policy {
+    type Err = LoadError;
+
+    /// Files that it names are looked for in the working directory.
+    fn from_str(text: &str) -> Result<Self, LoadError> {
+        Self::from_document(&Document::new("policy", text))
+    }
+}
+
+impl fmt::Debug for Policy {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_list().entries(self.limit_names()).finish()
+    }
+}

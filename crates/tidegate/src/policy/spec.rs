@@ -1,0 +1,229 @@
+//! The policy file as it is written. These comments are what an editor shows, through the schema.
+
+use std::{borrow::Cow, fmt, marker::PhantomData};
+
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::{
+    Deserialize, Deserializer,
+    de::{self, MapAccess, Visitor, value::MapAccessDeserializer},
+};
+use tidegate_core::Algorithm;
+
+use crate::document::{At, Entries, OneOrMany, Scalar};
+
+/// A Tidegate policy: which requests are limited, by what, and to how much.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(title = "Tidegate policy")]
+pub struct PolicySpec {
+    /// For editors. Tidegate ignores it.
+    #[serde(rename = "$schema")]
+    _schema: Option<String>,
+    /// Addresses or CIDR ranges of the proxies whose `X-Forwarded-For` is believed. Default: none.
+    pub(crate) trusted_proxies: Option<OneOrMany<String>>,
+    /// A header, such as a CDN's, that holds the client's address. Read from trusted proxies only.
+    pub(crate) client_ip_header: Option<At<String>>,
+    /// How many leading bits of an IPv6 address make one key. Default: 64.
+    pub(crate) ipv6_prefix: Option<At<Scalar>>,
+    /// How to verify the bearer tokens that give `jwt.*` attributes.
+    pub(crate) jwt: Option<At<JwtSpec>>,
+    /// Attributes of your own, derived from others.
+    pub(crate) attributes: Option<Entries<AttributeSpec>>,
+    /// Requests that are refused with 403. Beats `allow`.
+    pub(crate) deny: Option<OneOrMany<MatcherSpec>>,
+    /// Requests that skip every limit.
+    pub(crate) allow: Option<OneOrMany<MatcherSpec>>,
+    /// Every limit that matches applies. A request is charged to all of them or to none.
+    pub(crate) limits: Option<Vec<At<LimitSpec>>>,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(rename = "Jwt")]
+#[cfg_attr(not(feature = "jwt"), allow(dead_code))]
+pub(crate) struct JwtSpec {
+    /// The environment variable that holds the HMAC secret.
+    pub(crate) secret_env: Option<At<String>>,
+    /// The path or URL of a JSON Web Key Set.
+    pub(crate) jwks: Option<At<String>>,
+    /// If set, a token's `iss` must be this, or one of these.
+    pub(crate) issuer: Option<OneOrMany<String>>,
+    /// If set, a token's `aud` must include this, or one of these.
+    pub(crate) audience: Option<OneOrMany<String>>,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(rename = "Attribute")]
+pub(crate) struct AttributeSpec {
+    /// An attribute, or a list of which the first present is used.
+    pub(crate) from: OneOrMany<String>,
+    /// Maps the value: inline, or the path of a two-column CSV file.
+    pub(crate) table: Option<At<TextOr<Entries<Scalar>>>>,
+    /// The value when there is none, or it is not in the table.
+    pub(crate) default: Option<Scalar>,
+}
+
+/// Attribute names and what each must be. All entries must hold.
+pub(crate) type MatcherSpec = Entries<OneOrMany<TextOr<RegexSpec>>>;
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(rename = "Regex")]
+pub(crate) struct RegexSpec {
+    /// Holds if it matches anywhere in the value. Anchor it with `^` and `$`.
+    pub(crate) regex: At<String>,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(rename = "Limit")]
+pub(crate) struct LimitSpec {
+    /// Unique. Counters belong to the name and the key.
+    pub(crate) name: At<Scalar>,
+    /// Which requests it applies to: a matcher, or a list of which any may hold. Default: all.
+    #[serde(rename = "match", default, deserialize_with = "even_if_blank")]
+    pub(crate) selects: Option<OneOrMany<MatcherSpec>>,
+    /// Which of those it leaves alone.
+    pub(crate) except: Option<OneOrMany<MatcherSpec>>,
+    /// An attribute, or a list: one counter for each combination. Default: one shared counter.
+    #[serde(default, deserialize_with = "even_if_blank")]
+    pub(crate) key: Option<OneOrMany<String>>,
+    /// What happens when a key attribute is absent. Default: `skip`.
+    pub(crate) on_missing: Option<At<OnMissing>>,
+    /// So many per period: `100/s`, `10/5min`, `10k/month`. `0/s` refuses everything.
+    #[schemars(with = "String")]
+    pub(crate) rate: Option<At<Scalar>>,
+    /// Default: `token_bucket`, or `fixed_window` for a day or more with no bucket setting.
+    #[serde(default)]
+    #[schemars(schema_with = "algorithm_names")]
+    pub(crate) algorithm: Option<At<String>>,
+    /// What a token bucket holds. Default: the rate's count.
+    pub(crate) burst: Option<At<Scalar>>,
+    /// How much cost may wait for a bucket instead of being refused.
+    pub(crate) queue: Option<At<Scalar>>,
+    /// How long a request may wait for a bucket instead of being refused, such as `2s`.
+    pub(crate) max_wait: Option<At<Scalar>>,
+    /// How many parts a sliding window has. Default: 10.
+    pub(crate) slices: Option<At<Scalar>>,
+    /// Whose days, weeks, months and years a fixed window follows, such as `Europe/Paris`.
+    pub(crate) timezone: Option<At<String>>,
+    /// A number, or the attribute that holds one. Default: the request's cost.
+    pub(crate) cost: Option<At<Scalar>>,
+    /// Other numbers for some requests. The first that matches is used.
+    pub(crate) overrides: Option<Vec<At<OverrideSpec>>>,
+    /// What a refused client gets instead of the usual answer.
+    pub(crate) fallback: Option<FallbackSpec>,
+    /// Count and report, but never refuse or delay.
+    pub(crate) shadow: Option<bool>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum OnMissing {
+    /// The limit does not apply.
+    #[default]
+    Skip,
+    /// All such requests share one counter.
+    Shared,
+    /// The request is refused with 403.
+    Deny,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(rename = "Override")]
+pub(crate) struct OverrideSpec {
+    /// Which requests get these numbers.
+    #[serde(rename = "match")]
+    pub(crate) selects: OneOrMany<MatcherSpec>,
+    /// Replaces the rate. A window keeps its period.
+    pub(crate) rate: Option<At<Scalar>>,
+    /// Replaces the burst. A new `rate` without it gets its default burst.
+    pub(crate) burst: Option<At<Scalar>>,
+    /// These requests skip the limit.
+    pub(crate) unlimited: Option<At<bool>>,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(rename = "Fallback")]
+pub(crate) struct FallbackSpec {
+    /// The HTTP status. Gateways read 2xx as "allow", so they get the usual refusal instead.
+    pub(crate) status: Option<At<Scalar>>,
+    /// Extra response headers.
+    pub(crate) headers: Option<Entries<At<Scalar>>>,
+    /// The response body. Sent as JSON if it is JSON, otherwise as plain text.
+    pub(crate) body: Option<String>,
+}
+
+fn algorithm_names(_: &mut SchemaGenerator) -> Schema {
+    json_schema!({"enum": Algorithm::ALL.map(Algorithm::name)})
+}
+
+/// A blank `match:` or `key:` would silently mean "everyone together", so it must be seen.
+fn even_if_blank<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    input: D,
+) -> Result<Option<T>, D::Error> {
+    T::deserialize(input).map(Some)
+}
+
+/// Text, or a map that reads as `T`.
+#[derive(Clone, Debug)]
+pub enum TextOr<T> {
+    /// Text.
+    Text(String),
+    /// Something YAML took for a number or a boolean. Its spelling is in the document.
+    Retyped,
+    /// A map.
+    Map(T),
+}
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for TextOr<T> {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        input.deserialize_any(TextOrVisitor(PhantomData))
+    }
+}
+
+struct TextOrVisitor<T>(PhantomData<T>);
+
+macro_rules! retyped {
+    ($($visit:ident $type:ty),+) => {$(
+        fn $visit<E: de::Error>(self, _: $type) -> Result<TextOr<T>, E> {
+            Ok(TextOr::Retyped)
+        }
+    )+};
+}
+
+impl<'de, T: Deserialize<'de>> Visitor<'de> for TextOrVisitor<T> {
+    type Value = TextOr<T>;
+
+    fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("text or a map")
+    }
+
+    retyped!(visit_bool bool, visit_f64 f64);
+    retyped!(visit_u64 u64, visit_i64 i64, visit_u128 u128, visit_i128 i128);
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<TextOr<T>, E> {
+        Ok(TextOr::Text(text.to_owned()))
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<TextOr<T>, A::Error> {
+        T::deserialize(MapAccessDeserializer::new(map)).map(TextOr::Map)
+    }
+}
+
+impl<T: JsonSchema> JsonSchema for TextOr<T> {
+    fn inline_schema() -> bool {
+        true
+    }
+
+    fn schema_name() -> Cow<'static, str> {
+        format!("TextOr{}", T::schema_name()).into()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        json_schema!({"anyOf": [generator.subschema_for::<Scalar>(), generator.subschema_for::<T>()]})
+    }
+}

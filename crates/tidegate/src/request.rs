@@ -1,0 +1,119 @@
+//! A request described by its caller.
+
+use std::borrow::Cow;
+
+use smallvec::SmallVec;
+
+use crate::policy::attributes::{Peer, Source};
+
+/// Named text attributes, and a cost.
+///
+/// Any name will do, and one given here wins over one the policy would derive. `ip`, `path`,
+/// `method` and `host` are normalised as they are for HTTP. An empty value counts as absent.
+///
+/// ```
+/// let request = tidegate::Request::new().with("user", "alice").with("path", "/search").cost(3);
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Request<'a> {
+    attributes: SmallVec<[(Cow<'a, str>, Cow<'a, str>); 4]>,
+    cost: u64,
+}
+
+/// A request that cannot be decided. Nothing was charged; over HTTP it is a 400.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum RequestError {
+    /// The named attribute should hold an address.
+    #[error("`{0}` is not an IP address")]
+    NotAnAddress(String),
+    /// The named attribute is a limit's `cost`.
+    #[error("`{0}` is used as a cost, and is not a whole number")]
+    NotACost(String),
+    /// A gateway asked about a request without saying which.
+    #[error("the X-Forwarded-Uri header is missing; the gateway must set it")]
+    MissingUri,
+}
+
+impl Default for Request<'_> {
+    fn default() -> Self {
+        Self { attributes: SmallVec::new(), cost: 1 }
+    }
+}
+
+impl<'a> Request<'a> {
+    /// No attributes, and a cost of 1.
+    #[inline]
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds an attribute.
+    #[inline]
+    pub fn with(mut self, name: impl Into<Cow<'a, str>>, value: impl Into<Cow<'a, str>>) -> Self {
+        self.push(name, value);
+        self
+    }
+
+    /// Adds an attribute in place.
+    #[inline]
+    pub fn push(&mut self, name: impl Into<Cow<'a, str>>, value: impl Into<Cow<'a, str>>) {
+        self.attributes.push((canonical_name(name.into()), value.into()));
+    }
+
+    /// Sets the cost. A cost of 0 charges nothing, and is refused when a cost of 1 would be.
+    #[inline]
+    pub fn cost(mut self, cost: u64) -> Self {
+        self.cost = cost;
+        self
+    }
+}
+
+impl<'a, N: Into<Cow<'a, str>>, V: Into<Cow<'a, str>>> FromIterator<(N, V)> for Request<'a> {
+    fn from_iter<I: IntoIterator<Item = (N, V)>>(attributes: I) -> Self {
+        let mut request = Self::new();
+        attributes.into_iter().for_each(|(name, value)| request.push(name, value));
+        request
+    }
+}
+
+/// Header names ignore case. No other name does.
+#[inline]
+pub(crate) fn canonical_name(name: Cow<'_, str>) -> Cow<'_, str> {
+    if name.starts_with("header.") && name.bytes().any(|byte| byte.is_ascii_uppercase()) {
+        name.to_ascii_lowercase().into()
+    } else {
+        name
+    }
+}
+
+impl Source for Request<'_> {
+    #[inline]
+    fn values<'a>(&'a self, name: &str) -> impl DoubleEndedIterator<Item = Cow<'a, str>> {
+        let named = self.attributes.iter().filter(move |(given, _)| given == name);
+        named.map(|(_, value)| Cow::Borrowed(&**value))
+    }
+
+    fn peer(&self) -> Option<Peer> {
+        None
+    }
+
+    fn cost(&self) -> u64 {
+        self.cost
+    }
+
+    fn is_preflight(&self) -> bool {
+        false
+    }
+}
+
+/// Reads a cost: a whole number such as `12` or `12.0`. One too large to hold becomes the largest,
+/// which no limit admits.
+pub fn parse_cost(text: &str) -> Option<u64> {
+    let (digits, fraction) = text.trim().split_once('.').unwrap_or((text.trim(), ""));
+    let is_whole = !digits.is_empty()
+        && digits.bytes().all(|byte| byte.is_ascii_digit())
+        && fraction.bytes().all(|byte| byte == b'0');
+    is_whole.then(|| digits.parse().unwrap_or(u64::MAX))
+}
