@@ -10,8 +10,8 @@ use crate::measure::{Keys, heap_bytes, medians, nanos_per_call, worst_call};
 const CALLS: u64 = 1_000_000;
 /// A slow refill keeps every key live, and the burst is more than a run can use. So each call
 /// finds its key, is admitted, and writes.
-const BURST: u32 = 100_000_000;
-const REFILL: &str = "1/min";
+pub(crate) const BURST: u32 = 100_000_000;
+pub(crate) const REFILL: &str = "1/min";
 
 pub(crate) fn governor_quota() -> Quota {
     Quota::per_minute(NonZeroU32::MIN).allow_burst(NonZeroU32::new(BURST).expect("not zero"))
@@ -23,13 +23,17 @@ fn tidegate() -> Limiter {
 }
 
 /// Fills a limiter, and reports its bytes per key and its worst call in milliseconds.
-fn fill(count: u64, check: impl Fn(&String) -> bool) -> (f64, f64) {
+pub(crate) fn fill(count: u64, check: impl Fn(&String) -> bool) -> (f64, f64) {
     let (mut keys, before) = (Keys::new(count, 0), heap_bytes());
     let worst = worst_call(count, |number| check(keys.nth(number)));
     ((heap_bytes() - before) as f64 / count as f64, worst.as_secs_f64() * 1e3)
 }
 
-fn timed(count: u64, threads: u64, check: impl Fn(&String) -> bool + Sync) -> impl FnMut() -> f64 {
+pub(crate) fn timed(
+    count: u64,
+    threads: u64,
+    check: impl Fn(&String) -> bool + Sync,
+) -> impl FnMut() -> f64 {
     let mut round = 0;
     move || {
         round += threads;

@@ -1,5 +1,6 @@
 //! Tidegate's benchmarks. Each runs beside its peer, checks the answers, and prints ratios.
 
+mod engine;
 mod limiter;
 mod measure;
 
@@ -11,7 +12,7 @@ use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
 const BENCHMARKS: &[(&str, fn())] =
-    &[("limiter", limiter::run), ("algorithms", limiter::algorithms)];
+    &[("limiter", limiter::run), ("algorithms", limiter::algorithms), ("engine", engine::run)];
 
 fn main() -> ExitCode {
     let wanted: Vec<String> = std::env::args().skip(1).collect();

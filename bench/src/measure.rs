@@ -78,3 +78,7 @@ pub(crate) fn heap_bytes() -> usize {
     let stats = INSTRUMENTED_SYSTEM.stats();
     stats.bytes_allocated - stats.bytes_deallocated
 }
+
+pub(crate) fn allocations() -> usize {
+    INSTRUMENTED_SYSTEM.stats().allocations
+}

@@ -1,1 +1,64 @@
-fn main() {}
+//! The `tidegate` command.
+
+mod commands;
+mod doors;
+mod net;
+mod server;
+
+use std::{io, process::ExitCode};
+
+use clap::{CommandFactory, Parser};
+use commands::{check, demo, explain, serve, test};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// Rate limiting and overload protection from one policy file.
+#[derive(Parser)]
+#[command(name = "tidegate", version, after_help = "New here? Run `tidegate demo`.")]
+enum Command {
+    /// Enforce a policy: the JSON API, forward-auth and, with --upstream, a reverse proxy
+    Serve(Box<serve::Args>),
+    /// Run a small API behind the proxy, and show what to try
+    Demo(demo::Args),
+    /// Validate a policy, and say in plain words what each limit admits
+    Check(check::Args),
+    /// Run timelines of requests against policies, on a virtual clock
+    Test(test::Args),
+    /// Say which limits apply to a request, and why the others do not
+    Explain(explain::Args),
+    /// Print the JSON Schema of a policy file, for editors
+    Schema,
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+impl Command {
+    fn run(self, out: &mut impl io::Write) -> anyhow::Result<ExitCode> {
+        match self {
+            Self::Serve(args) => serve::run(*args)?,
+            Self::Demo(args) => demo::run(args, out)?,
+            Self::Check(args) => check::run(&args, out)?,
+            Self::Test(args) => return test::run(&args, out),
+            Self::Explain(args) => explain::run(&args, out)?,
+            Self::Schema => writeln!(out, "{}", tidegate::Policy::json_schema())?,
+            Self::Completions { shell } => {
+                // The generator panics if it cannot write, as when the pipe is closed.
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Self::command(), "tidegate", &mut script);
+                out.write_all(&script)?;
+            }
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+fn main() -> ExitCode {
+    Command::parse().run(&mut io::stdout()).unwrap_or_else(|error| {
+        let reader_left = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
+        if !error.downcast_ref().is_some_and(reader_left) {
+            commands::report(&error);
+        }
+        ExitCode::from(commands::BAD_INPUT)
+    })
+}

@@ -77,7 +77,7 @@ impl Document {
         let options = serde_saphyr::options! {
             with_snippet: false,
             strict_booleans: true,
-            non_finite_float_policy: NonFiniteFloatPolicy::AsString,
+            non_finite_float_policy: NonFiniteFloatPolicy::PassThrough,
         };
         let problem = match serde_saphyr::from_str_with_options(&self.text, options) {
             Ok(Some(parsed)) => return Ok(parsed),
@@ -135,8 +135,14 @@ impl Document {
                     .fix("remove the `---` between them")
             }
             other => {
-                let problem =
-                    Problem::new(span.clone(), UserMessageFormatter.format_message(other));
+                let message = UserMessageFormatter.format_message(other);
+                // The parser blames the line before the tab.
+                if let Some(line_end) = self.text.find("\n\t").filter(|_| message.contains("tabs"))
+                {
+                    return Problem::new(line_end + 1..line_end + 2, message)
+                        .fix("indent with spaces, not tabs");
+                }
+                let problem = Problem::new(span.clone(), message);
                 match self.syntax_hint(span) {
                     Some(hint) => problem.fix(hint),
                     None => problem,
@@ -149,9 +155,7 @@ impl Document {
     fn syntax_hint(&self, span: Range<usize>) -> Option<&'static str> {
         let (line, _) = self.position(span.start);
         let line = self.text.lines().nth(line - 1)?;
-        if line.trim_start_matches(' ').starts_with('\t') {
-            Some("indent with spaces, not tabs")
-        } else if line.contains(": *") || line.contains("[*") || line.contains(", *") {
+        if line.contains(": *") || line.contains("[*") || line.contains(", *") {
             Some("put a pattern that starts with `*` in quotes")
         } else if line.contains("/{") {
             Some("put a path that has `{name}` in quotes")

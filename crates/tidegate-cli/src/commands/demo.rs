@@ -1,0 +1,110 @@
+//! `tidegate demo`
+
+use std::{
+    io::Write,
+    net::{Ipv4Addr, SocketAddr},
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
+
+use bytes::Bytes;
+use http::{HeaderValue, Request, Response, header};
+use http_body_util::Full;
+use hyper::body::Incoming;
+use tidegate::{Engine, Policy, document::Document};
+
+use crate::{
+    doors::{
+        api::{Access, Api},
+        proxy::{Proxy, ProxySettings},
+    },
+    net::{Origin, parse_listen_address},
+    server::{Caller, Door, Server, ServerArgs},
+};
+
+const POLICY: &str = include_str!("../../helloworld.yaml");
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// A policy to use instead of the built-in one. Reloaded when it changes
+    policy: Option<PathBuf>,
+    /// Where clients reach the protected API
+    #[arg(long, env = "TIDEGATE_PROXY", value_name = "ADDRESS", default_value = "127.0.0.1:8000", value_parser = parse_listen_address)]
+    proxy: SocketAddr,
+    /// Where to serve the JSON API, on loopback
+    #[arg(long, env = "TIDEGATE_LISTEN", value_name = "ADDRESS", default_value = "127.0.0.1:8080", value_parser = parse_listen_address)]
+    listen: SocketAddr,
+    #[command(flatten)]
+    server: ServerArgs,
+}
+
+/// The API that the demo protects.
+struct HelloWorld;
+
+impl Door for HelloWorld {
+    const NAME: &'static str = "the HelloWorld backend";
+    type Body = Full<Bytes>;
+
+    async fn answer(&self, _: Request<Incoming>, _: Caller) -> Response<Full<Bytes>> {
+        let mut response = Response::new(Full::from("{\"message\":\"Hello, world!\"}\n"));
+        response
+            .headers_mut()
+            .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        response
+    }
+}
+
+pub(crate) fn run(args: Args, out: &mut impl Write) -> anyhow::Result<()> {
+    anyhow::ensure!(
+        args.listen.ip().is_loopback(),
+        "the demo has no token, so --listen must be a loopback address"
+    );
+    let policy = match &args.policy {
+        Some(path) => Policy::load(path)?,
+        None => Policy::from_document(&Document::new("helloworld.yaml", POLICY))?,
+    };
+    let engine = Arc::new(Engine::builder(policy).max_memory(args.server.max_memory).build()?);
+    let mut server = Server::start(&args.server, engine.clone())?;
+    let lifecycle = server.lifecycle();
+
+    let backend =
+        server.open("the demo's backend", (Ipv4Addr::LOCALHOST, 0).into(), None, || HelloWorld)?;
+    let patience = Duration::from_secs(5);
+    let upstream = Origin::of_upstream(&format!("http://{backend}"), None, patience)?;
+    let settings = Arc::new(ProxySettings { upstream, host: None, answer_timeout: patience });
+    let proxy = server.open("--proxy", args.proxy, None, || {
+        Proxy::new(engine.clone(), settings.clone(), lifecycle.clone())
+    })?;
+    let api = server.open("--listen", args.listen, None, || {
+        Api::new(engine.clone(), Access::default(), lifecycle.clone())
+    })?;
+
+    write!(
+        out,
+        "\nA HelloWorld API is at http://{proxy}/hello, behind this policy:\n\n{}",
+        engine.policy()
+    )?;
+    writeln!(
+        out,
+        r#"Try these in another terminal. Ctrl-C stops the demo.
+
+  # One request, with its rate-limit headers
+  curl -i http://{proxy}/hello
+
+  # Without a key, the 61st request in a minute is refused
+  for i in $(seq 61); do curl -s -o /dev/null -w '%{{http_code}}\n' http://{proxy}/hello; done | uniq -c
+  curl -i http://{proxy}/hello
+
+  # Bob is registered and Alice is important. An invented key gains nothing
+  curl -i -H 'X-API-Key: k-bob' http://{proxy}/hello
+  curl -i -H 'X-API-Key: k-alice' http://{proxy}/hello
+  curl -i -H 'X-API-Key: k-invented' http://{proxy}/hello
+
+  # Ask for a decision, with no proxy in the way
+  curl -d '{{"attributes": {{"user": "bob"}}, "cost": 10}}' http://{api}/v1/check
+"#
+    )?;
+    server.run(args.policy);
+    Ok(())
+}

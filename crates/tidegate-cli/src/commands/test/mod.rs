@@ -1,0 +1,57 @@
+//! `tidegate test`: the real engine, on a virtual clock.
+
+mod file;
+mod run;
+
+use std::{
+    io::Write,
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
+
+use tidegate::document::Document;
+
+use super::{BAD_INPUT, report};
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "Exits with 0 if every expectation holds, 1 if one fails, and 2 on a bad file."
+)]
+pub(crate) struct Args {
+    /// Test files: YAML lists of timelines
+    #[arg(required = true)]
+    files: Vec<PathBuf>,
+}
+
+#[derive(Default)]
+struct Tally {
+    passed: usize,
+    failed: usize,
+}
+
+pub(crate) fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<ExitCode> {
+    let (mut tally, mut bad_file) = (Tally::default(), false);
+    for path in &args.files {
+        if let Err(error) = run_file(path, &mut tally, out) {
+            report(&error);
+            bad_file = true;
+        }
+    }
+    writeln!(out, "\n{} passed, {} failed", tally.passed, tally.failed)?;
+    Ok(ExitCode::from(if bad_file { BAD_INPUT } else { u8::from(tally.failed > 0) }))
+}
+
+fn run_file(path: &Path, tally: &mut Tally, out: &mut impl Write) -> anyhow::Result<()> {
+    let document = Document::read(path)?;
+    for timeline in file::read(&document)? {
+        let name = timeline.name.escape_debug().to_string().replace("\\'", "'");
+        let failures = run::run(timeline)?;
+        writeln!(out, "{} {name}", if failures.is_empty() { "ok  " } else { "FAIL" })?;
+        for failure in &failures {
+            let (line, column) = document.position(failure.offset);
+            writeln!(out, "       {}:{line}:{column}: {}", path.display(), failure.message)?;
+        }
+        *if failures.is_empty() { &mut tally.passed } else { &mut tally.failed } += 1;
+    }
+    Ok(())
+}

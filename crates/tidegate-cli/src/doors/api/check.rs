@@ -1,0 +1,192 @@
+//! `POST /v1/check`: attributes in, a decision out.
+
+use std::{borrow::Cow, fmt};
+
+use bytes::Bytes;
+use http::{Response, StatusCode};
+use serde::{
+    Deserialize, Deserializer, Serialize, Serializer,
+    de::{Error, MapAccess, Visitor},
+};
+use serde_json::value::RawValue;
+use tidegate::{Decision, Engine, Request, Verdict, http::error_response};
+
+use super::json;
+use crate::doors::whole_millis;
+
+const MAX_BATCH: usize = 10_000;
+const MAX_ATTRIBUTES: usize = 256;
+
+pub(super) fn answer(engine: &Engine, body: &[u8]) -> Response<Bytes> {
+    decide(engine, body).unwrap_or_else(|cause| error_response(StatusCode::BAD_REQUEST, &cause))
+}
+
+fn decide(engine: &Engine, body: &[u8]) -> Result<Response<Bytes>, String> {
+    let body =
+        str::from_utf8(body).map_err(|_| "The body is not UTF-8.")?.trim_start_matches('\u{feff}');
+    let unreadable = |error: serde_json::Error| match error.is_data() {
+        true => error.to_string(),
+        false => format!("The body is not JSON: {error}"),
+    };
+
+    if !body.trim_start().starts_with('[') {
+        let Asked(request) = serde_json::from_str(body).map_err(unreadable)?;
+        let decision = engine.check(&request).map_err(|error| error.to_string())?;
+        let mut response = json::respond(decision.status(), &Answer::from(&decision));
+        decision.write_headers(response.headers_mut());
+        return Ok(response);
+    }
+
+    let asked: Vec<Asked<'_>> = serde_json::from_str(body).map_err(unreadable)?;
+    if asked.len() > MAX_BATCH {
+        return Err(format!("An array can hold at most {MAX_BATCH} requests."));
+    }
+    let requests: Vec<Request<'_>> = asked.into_iter().map(|Asked(request)| request).collect();
+    let decisions = engine
+        .check_each(&requests)
+        .map_err(|(index, error)| format!("At index {index}: {error}"))?;
+    Ok(json::respond(200, &decisions.iter().map(Answer::from).collect::<Vec<_>>()))
+}
+
+/// `{"attributes": {...}, "cost": 1}`, borrowed from the body.
+struct Asked<'a>(Request<'a>);
+
+#[derive(Deserialize)]
+#[serde(field_identifier, rename_all = "snake_case")]
+enum Field {
+    Attributes,
+    Cost,
+}
+
+impl<'de> Deserialize<'de> for Asked<'de> {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        input.deserialize_map(AskedVisitor)
+    }
+}
+
+struct AskedVisitor;
+
+impl<'de> Visitor<'de> for AskedVisitor {
+    type Value = Asked<'de>;
+
+    fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(r#"a request like {"attributes": {"user": "alice"}, "cost": 1}"#)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<Asked<'de>, A::Error> {
+        let (mut request, mut cost) = (None, None);
+        while let Some(field) = fields.next_key()? {
+            match field {
+                Field::Attributes if request.is_some() => {
+                    return Err(Error::duplicate_field("attributes"));
+                }
+                Field::Cost if cost.is_some() => return Err(Error::duplicate_field("cost")),
+                Field::Attributes => {
+                    request = fields.next_value::<Option<Attributes<'de>>>()?.map(|given| given.0)
+                }
+                Field::Cost => cost = fields.next_value::<Option<&RawValue>>()?,
+            }
+        }
+        let cost = cost.map_or(Some(1), |written| tidegate::parse_cost(written.get()));
+        let cost = cost.ok_or_else(|| Error::custom("`cost` must be a whole number, 0 or more"))?;
+        Ok(Asked(request.unwrap_or_default().cost(cost)))
+    }
+}
+
+struct Attributes<'a>(Request<'a>);
+
+/// Borrowed unless it has escapes.
+#[derive(Deserialize)]
+struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
+
+impl<'de> Deserialize<'de> for Attributes<'de> {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        input.deserialize_map(AttributesVisitor)
+    }
+}
+
+struct AttributesVisitor;
+
+impl<'de> Visitor<'de> for AttributesVisitor {
+    type Value = Attributes<'de>;
+
+    fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(r#"`attributes` to be an object like {"user": "alice"}"#)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Attributes<'de>, A::Error> {
+        let mut request = Request::new();
+        for _ in 0..=MAX_ATTRIBUTES {
+            let Some((Text(name), value)) = entries.next_entry::<_, &RawValue>()? else {
+                return Ok(Attributes(request));
+            };
+            // A number counts as it was written, so that a 20-digit id is not rounded.
+            let written = value.get();
+            match written.as_bytes() {
+                b"null" => {}
+                [b'{' | b'[', ..] => {
+                    return Err(Error::custom(format_args!(
+                        "attribute `{name}` must be text, a number or a boolean"
+                    )));
+                }
+                [b'"', ..] if written.contains('\\') => {
+                    request.push(
+                        name,
+                        serde_json::from_str::<String>(written).map_err(Error::custom)?,
+                    );
+                }
+                _ => request.push(name, written.trim_matches('"')),
+            }
+        }
+        Err(Error::custom(format_args!("a request can have at most {MAX_ATTRIBUTES} attributes")))
+    }
+}
+
+#[derive(Serialize)]
+struct Answer<'a> {
+    allowed: bool,
+    status: u16,
+    limit: Option<&'a str>,
+    remaining: Option<u64>,
+    retry_after_ms: Option<u64>,
+    reset_ms: Option<u64>,
+    delay_ms: u64,
+    #[serde(serialize_with = "each_limit")]
+    limits: &'a Decision,
+}
+
+#[derive(Serialize)]
+struct LimitAnswer<'a> {
+    name: &'a str,
+    allowed: bool,
+    capacity: u64,
+    remaining: u64,
+    retry_after_ms: Option<u64>,
+    reset_ms: u64,
+}
+
+impl<'a> From<&'a Decision> for Answer<'a> {
+    fn from(decision: &'a Decision) -> Self {
+        Self {
+            allowed: decision.is_allowed(),
+            status: decision.status(),
+            limit: decision.limit(),
+            remaining: decision.remaining(),
+            retry_after_ms: decision.retry_after().map(whole_millis),
+            reset_ms: decision.verdict().map(|verdict| whole_millis(verdict.reset_after())),
+            delay_ms: whole_millis(decision.delay()),
+            limits: decision,
+        }
+    }
+}
+
+fn each_limit<S: Serializer>(decision: &&Decision, output: S) -> Result<S::Ok, S::Error> {
+    output.collect_seq(decision.limits().map(|(name, verdict): (_, Verdict)| LimitAnswer {
+        name,
+        allowed: verdict.is_allowed(),
+        capacity: verdict.capacity(),
+        remaining: verdict.remaining(),
+        retry_after_ms: verdict.retry_after().map(whole_millis),
+        reset_ms: whole_millis(verdict.reset_after()),
+    }))
+}

@@ -1,0 +1,34 @@
+//! The ways in. A door translates to and from the engine, and holds no limiting logic.
+
+pub(crate) mod api;
+pub(crate) mod proxy;
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Response, StatusCode};
+use tidegate::{
+    Decision, Engine,
+    http::{HttpRequest, error_response},
+};
+
+/// Rounded up, so that waiting this long is enough.
+pub(crate) fn whole_millis(wait: Duration) -> u64 {
+    wait.as_micros().div_ceil(1_000).try_into().unwrap_or(u64::MAX)
+}
+
+/// Decides a request and waits for its turn, or gives the response that turns it away.
+async fn admit(engine: &Engine, request: HttpRequest<'_>) -> Result<Decision, Response<Bytes>> {
+    let decision = engine.check_http(&request).map_err(|error| {
+        let mut response = error_response(StatusCode::BAD_REQUEST, &error.to_string());
+        request.let_the_page_read(&mut response);
+        response
+    })?;
+    if !decision.is_allowed() {
+        return Err(request.refusal(&decision));
+    }
+    if !decision.delay().is_zero() {
+        tokio::time::sleep(decision.delay()).await;
+    }
+    Ok(decision)
+}

@@ -1,0 +1,20 @@
+//! Sockets and TLS, for both ends. Nothing here knows about limits.
+
+mod idle;
+mod origin;
+mod tls;
+
+use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
+
+pub(crate) use idle::IdleTimeout;
+pub(crate) use origin::{ConnectError, Origin, Protocols, Sender};
+pub(crate) use tls::ServerTls;
+
+/// `host:port`, `:port` for every interface, or a bare port for loopback.
+pub(crate) fn parse_listen_address(text: &str) -> Result<SocketAddr, &'static str> {
+    let bare = |ip: Ipv4Addr, port: &str| Some(SocketAddr::from((ip, port.parse().ok()?)));
+    bare(Ipv4Addr::LOCALHOST, text)
+        .or_else(|| bare(Ipv4Addr::UNSPECIFIED, text.strip_prefix(':')?))
+        .or_else(|| text.to_socket_addrs().ok()?.min_by_key(SocketAddr::is_ipv6))
+        .ok_or("write an address and a port, such as 127.0.0.1:8080")
+}

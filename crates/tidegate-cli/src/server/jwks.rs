@@ -1,0 +1,71 @@
+//! Fetches the keys of a policy whose `jwks` is a URL.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Context, anyhow, bail, ensure};
+use bytes::Bytes;
+use http::{Request, Uri, header};
+use http_body_util::{BodyExt, Empty, Limited};
+use tidegate::{Engine, policy::RemoteKeys};
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::net::{Origin, Protocols, Sender};
+
+const REFRESH_EVERY: Duration = Duration::from_secs(300);
+/// Anyone can send a token that names an unknown key, so this bounds what they make us fetch.
+const LEAST_GAP: Duration = Duration::from_secs(5);
+/// While there are no keys at all.
+const RETRY_GAP: Duration = Duration::from_secs(1);
+const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_BYTES: usize = 1 << 20;
+
+pub(super) async fn keep_fresh(engine: Arc<Engine>) {
+    let (mut last_try, mut failed) = (None::<Instant>, false);
+    loop {
+        if let Some(keys) = engine.policy().remote_keys() {
+            let waited = |gap| last_try.is_none_or(|last| last.elapsed() >= gap);
+            if waited(REFRESH_EVERY)
+                || waited(RETRY_GAP) && !keys.are_loaded()
+                || waited(LEAST_GAP) && (failed || keys.take_unknown_key())
+            {
+                failed = !refresh(keys).await;
+                last_try = Some(Instant::now());
+            }
+        }
+        sleep(Duration::from_millis(100)).await;
+    }
+}
+
+/// Whether it worked. If not, the last good keys stay in force.
+pub(super) async fn refresh(keys: RemoteKeys<'_>) -> bool {
+    let fetched =
+        timeout(FETCH_TIMEOUT, fetch(keys.url())).await.context("no answer in time").flatten();
+    let result = fetched.and_then(|jwks| Ok(keys.set(&jwks)?));
+    let meanwhile = if keys.are_loaded() {
+        "the last good keys stay in force"
+    } else {
+        "no token is believed yet"
+    };
+    result
+        .inspect_err(|error| tracing::error!("cannot fetch the JWKS, and {meanwhile}: {error:#}"))
+        .is_ok()
+}
+
+async fn fetch(url: &str) -> anyhow::Result<String> {
+    let url: Uri = url.parse()?;
+    let origin = Origin::new(&url, None, FETCH_TIMEOUT)?;
+    let Sender::Http1(mut sender) = origin.connect(Protocols::Http1).await? else {
+        bail!("the server does not speak HTTP/1.1");
+    };
+    let request = Request::get(url.path_and_query().map_or("/", |target| target.as_str()))
+        .header(header::HOST, origin.authority.as_str())
+        .header(header::ACCEPT, "application/json")
+        .header(header::USER_AGENT, concat!("tidegate/", env!("CARGO_PKG_VERSION")));
+    let response = sender.send_request(request.body(Empty::<Bytes>::new())?).await?;
+    ensure!(response.status().is_success(), "{} answered {}", origin.authority, response.status());
+    let body = Limited::new(response.into_body(), MAX_BYTES)
+        .collect()
+        .await
+        .map_err(|error| anyhow!(error))?;
+    Ok(String::from_utf8(body.to_bytes().into())?)
+}

@@ -1,0 +1,206 @@
+//! The running process: workers, ports, upkeep and shutdown. What a port answers is up to its door.
+
+mod connection;
+mod jwks;
+mod reload;
+mod watch;
+mod workers;
+
+use std::{net::SocketAddr, num::NonZeroUsize, path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::Context;
+use tidegate::Engine;
+use tokio::{
+    net::TcpSocket,
+    runtime::Runtime,
+    signal::unix::{Signal, SignalKind, signal},
+};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use crate::net::ServerTls;
+use connection::Port;
+pub(crate) use connection::{Caller, Door};
+use workers::Workers;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Process")]
+pub(crate) struct ServerArgs {
+    /// Worker threads [default: one for each core]
+    #[arg(long, env = "TIDEGATE_THREADS", value_name = "N")]
+    threads: Option<NonZeroUsize>,
+    /// The cap on counters held in memory. At the cap, the least used make way for new ones
+    #[arg(long, env = "TIDEGATE_MAX_MEMORY", value_name = "SIZE", default_value = "1GiB", value_parser = parse_memory)]
+    pub(crate) max_memory: usize,
+    /// Close a client's connection after this long with nothing sent either way
+    #[arg(long, env = "TIDEGATE_IDLE_TIMEOUT", value_name = "TIME", default_value = "5m", value_parser = parse_timeout)]
+    idle_timeout: Duration,
+    /// After SIGTERM, how long requests under way get to finish
+    #[arg(long, env = "TIDEGATE_DRAIN_TIMEOUT", value_name = "TIME", default_value = "25s", value_parser = parse_timeout)]
+    drain_timeout: Duration,
+}
+
+fn parse_memory(text: &str) -> Result<usize, &'static str> {
+    let bytes = text
+        .parse::<bytesize::ByteSize>()
+        .ok()
+        .and_then(|size| usize::try_from(size.as_u64()).ok());
+    bytes
+        .filter(|&bytes| bytes >= 1 << 20)
+        .ok_or("write a size of at least 1MiB, such as 256MiB or 2GiB")
+}
+
+pub(crate) fn parse_timeout(text: &str) -> Result<Duration, &'static str> {
+    let allowed = Duration::from_millis(1)..=Duration::from_secs(366 * 86_400);
+    let timeout = humantime::parse_duration(&text.to_lowercase())
+        .ok()
+        .filter(|timeout| allowed.contains(timeout));
+    timeout.ok_or("write a time from 1ms to 1year, such as 500ms or 30s")
+}
+
+/// Whether the server is stopping, and the work it has to wait for when it does.
+#[derive(Clone, Default)]
+pub(crate) struct Lifecycle {
+    pub(crate) draining: CancellationToken,
+    pub(crate) work: TaskTracker,
+}
+
+pub(crate) struct Server {
+    /// Accepts connections and does the upkeep. Requests run on the workers.
+    runtime: Runtime,
+    workers: Arc<Workers>,
+    lifecycle: Lifecycle,
+    engine: Arc<Engine>,
+    certificates: Vec<Arc<ServerTls>>,
+    signals: Signals,
+    idle_timeout: Duration,
+    drain_timeout: Duration,
+}
+
+struct Signals {
+    terminate: Signal,
+    interrupt: Signal,
+}
+
+impl Signals {
+    async fn stop(&mut self) {
+        tokio::select! {
+            _ = self.terminate.recv() => {}
+            _ = self.interrupt.recv() => {}
+        }
+    }
+}
+
+impl Server {
+    pub(crate) fn start(args: &ServerArgs, engine: Arc<Engine>) -> anyhow::Result<Self> {
+        tracing_subscriber::fmt()
+            .with_writer(std::io::stderr)
+            .with_target(false)
+            .log_internal_errors(false)
+            .init();
+        // The usual soft limit of 1,024 open files is a few hundred proxied clients.
+        if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
+            tracing::warn!("cannot raise the limit on open files: {error}");
+        }
+        engine.policy().warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+
+        let runtime = workers::runtime()?;
+        // Handlers go in before any port opens, since a signal without one ends the process.
+        let signals = runtime.block_on(async {
+            drop(signal(SignalKind::hangup())?);
+            anyhow::Ok(Signals {
+                terminate: signal(SignalKind::terminate())?,
+                interrupt: signal(SignalKind::interrupt())?,
+            })
+        })?;
+        let threads = args.threads.map_or_else(std::thread::available_parallelism, Ok)?;
+        Ok(Self {
+            runtime,
+            workers: Arc::new(Workers::start(threads).context("cannot start the worker threads")?),
+            lifecycle: Lifecycle::default(),
+            engine,
+            certificates: Vec::new(),
+            signals,
+            idle_timeout: args.idle_timeout,
+            drain_timeout: args.drain_timeout,
+        })
+    }
+
+    pub(crate) fn lifecycle(&self) -> Lifecycle {
+        self.lifecycle.clone()
+    }
+
+    /// Binds a port, with a door of its own for each worker. It answers once the server runs.
+    pub(crate) fn open<D: Door>(
+        &mut self,
+        flag: &str,
+        address: SocketAddr,
+        tls: Option<Arc<ServerTls>>,
+        door: impl Fn() -> D,
+    ) -> anyhow::Result<SocketAddr> {
+        let _in_runtime = self.runtime.enter();
+        let bind = || {
+            let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+            socket.set_reuseaddr(true)?;
+            socket.bind(address)?;
+            socket.listen(4_096)
+        };
+        let listener = bind()
+            .with_context(|| format!("cannot listen on {address}; choose another with {flag}"))?;
+        let address = listener.local_addr()?;
+        tracing::info!(
+            "{} is on {}://{address}",
+            D::NAME,
+            if tls.is_some() { "https" } else { "http" }
+        );
+
+        let port = || Arc::new(Port::new(door(), tls.clone(), self.idle_timeout, &self.lifecycle));
+        let ports = (0..self.workers.len()).map(|_| port()).collect();
+        self.lifecycle.work.spawn(self.workers.clone().accept(listener, ports, self.lifecycle()));
+        self.certificates.extend(tls);
+        Ok(address)
+    }
+
+    /// Serves until SIGTERM or SIGINT, then drains.
+    pub(crate) fn run(mut self, policy: Option<PathBuf>) {
+        let Lifecycle { draining, work } = self.lifecycle;
+        self.runtime.block_on(async {
+            if let Some(path) = policy {
+                tokio::spawn(reload::follow_policy(self.engine.clone(), path));
+            }
+            for tls in self.certificates {
+                tokio::spawn(reload::follow_certificate(tls));
+            }
+            tokio::spawn(jwks::keep_fresh(self.engine.clone()));
+            let limits = self.engine.policy().limit_names().len();
+            tracing::info!(limits, threads = self.workers.len(), "serving");
+            tokio::spawn(upkeep(self.engine));
+
+            self.signals.stop().await;
+            tracing::info!("draining");
+            draining.cancel();
+            work.close();
+            tokio::select! {
+                () = work.wait() => tracing::info!("stopped"),
+                () = tokio::time::sleep(self.drain_timeout) => {
+                    tracing::warn!("stopped at the drain timeout, cutting {} connections", work.len());
+                }
+                () = self.signals.stop() => tracing::warn!("stopped at once, on a second signal"),
+            }
+        });
+        self.runtime.shutdown_background();
+    }
+}
+
+async fn upkeep(engine: Arc<Engine>) {
+    loop {
+        for _ in 0..50 {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            engine.reclaim();
+        }
+        for (limit, count) in engine.take_shadow_refusals() {
+            tracing::info!(
+                "shadow limit `{limit}` would have refused {count} requests in the last 5s"
+            );
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! Puts changed policies and certificates in force. A bad file leaves the old one there.
+
+use std::{io, path::PathBuf, sync::Arc};
+
+use tidegate::{Engine, Policy};
+use tokio::task::spawn_blocking;
+
+use super::{
+    jwks,
+    watch::{Cause, Watch},
+};
+use crate::net::ServerTls;
+
+pub(super) async fn follow_policy(engine: Arc<Engine>, path: PathBuf) -> io::Result<()> {
+    let mut watch = Watch::new(engine.policy().files().to_vec())?;
+    let mut last_error = None;
+    loop {
+        let cause = watch.changed().await;
+        let loaded = spawn_blocking({
+            let path = path.clone();
+            move || Policy::load(path)
+        });
+        let result = match loaded.await? {
+            Ok(policy) => {
+                watch.follow(policy.files());
+                let is_news = cause == Cause::Hangup
+                    || last_error.is_some()
+                    || policy.version() != engine.policy().version();
+                if is_news { install(&engine, policy).await } else { Ok(()) }
+            }
+            Err(error) => {
+                watch.follow(error.files());
+                Err(error.to_string())
+            }
+        };
+        let error = result.err();
+        if cause != Cause::NewlyWatched || error != last_error {
+            for problem in error.iter().flat_map(|error| error.lines()) {
+                tracing::error!("reload failed, and the old policy stays in force: {problem}");
+            }
+        }
+        last_error = error;
+    }
+}
+
+async fn install(engine: &Engine, policy: Policy) -> Result<(), String> {
+    // With a new issuer's keys not yet here, every signed-in user would be anonymous for a moment.
+    let current = engine.policy();
+    if let Some(keys) = policy.remote_keys()
+        && current.remote_keys().is_none_or(|old| old.url() != keys.url())
+    {
+        jwks::refresh(keys).await;
+    }
+    policy.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+    let (limits, version) = (policy.limit_names().len(), policy.version());
+    engine.reload(policy).map_err(|error| error.to_string())?;
+    tracing::info!(limits, version = %format_args!("{version:016x}"), "policy reloaded");
+    Ok(())
+}
+
+pub(super) async fn follow_certificate(tls: Arc<ServerTls>) -> io::Result<()> {
+    let mut watch = Watch::new(tls.files())?;
+    loop {
+        let cause = watch.changed().await;
+        match tls.reload() {
+            Ok(()) if cause == Cause::NewlyWatched => {}
+            Ok(()) => tracing::info!("certificate reloaded"),
+            Err(error) => tracing::error!("the old certificate stays in force: {error:#}"),
+        }
+    }
+}

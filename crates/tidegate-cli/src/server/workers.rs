@@ -1,0 +1,63 @@
+//! One single-threaded runtime for each core. A connection stays on one worker, so a request never
+//! wakes another thread.
+
+use std::{io, num::NonZeroUsize, sync::Arc, thread, time::Duration};
+
+use tokio::{
+    net::TcpListener,
+    runtime::{Builder, Handle, Runtime},
+};
+
+use super::{Door, Lifecycle, connection::Port};
+
+pub(super) fn runtime() -> io::Result<Runtime> {
+    Builder::new_current_thread().enable_all().build()
+}
+
+pub(super) struct Workers(Vec<Handle>);
+
+impl Workers {
+    pub(super) fn start(threads: NonZeroUsize) -> io::Result<Self> {
+        let start = |number| {
+            let runtime = runtime()?;
+            let handle = runtime.handle().clone();
+            let thread = thread::Builder::new().name(format!("worker-{number}"));
+            thread.spawn(move || runtime.block_on(std::future::pending::<()>()))?;
+            Ok(handle)
+        };
+        (0..threads.get()).map(start).collect::<io::Result<_>>().map(Self)
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Deals connections to the workers in turn, until the server drains.
+    pub(super) async fn accept<D: Door>(
+        self: Arc<Self>,
+        listener: TcpListener,
+        ports: Vec<Arc<Port<D>>>,
+        lifecycle: Lifecycle,
+    ) {
+        for (worker, port) in self.0.iter().zip(&ports).cycle() {
+            // What is already in the backlog is served, not reset.
+            let accepted = tokio::select! {
+                biased;
+                accepted = listener.accept() => accepted,
+                () = lifecycle.draining.cancelled() => return,
+            };
+            match accepted.and_then(|(stream, peer)| Ok((stream.into_std()?, peer))) {
+                Ok((stream, peer)) => {
+                    drop(lifecycle.work.spawn_on(port.clone().serve(stream, peer.ip()), worker))
+                }
+                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+                Err(_) if lifecycle.draining.is_cancelled() => return,
+                // Most likely out of file descriptors, which passes as connections close.
+                Err(error) => {
+                    tracing::error!("cannot accept a connection: {error}");
+                    tokio::time::sleep(Duration::from_millis(250)).await;
+                }
+            }
+        }
+    }
+}

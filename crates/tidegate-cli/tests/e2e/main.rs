@@ -1,0 +1,12 @@
+//! The `tidegate` binary, as its users run it: real processes, real sockets, real files.
+
+#![allow(clippy::unwrap_used)]
+
+mod api;
+mod commands;
+mod docs;
+mod jwks;
+mod lifecycle;
+mod proxy;
+mod support;
+mod tls;

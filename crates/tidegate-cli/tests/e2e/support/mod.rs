@@ -1,0 +1,206 @@
+//! Starts servers on free loopback ports, and waits on what they say and not on the clock.
+
+mod backend;
+mod certificates;
+
+use std::{
+    path::{Path, PathBuf},
+    process::Stdio,
+    time::Duration,
+};
+
+use serde_json::Value;
+use tempfile::TempDir;
+use tokio::{
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
+    net::TcpStream,
+    process::{Child, Command},
+    sync::mpsc,
+};
+
+pub(crate) use backend::Backend;
+pub(crate) use certificates::Authority;
+
+/// How long anything may take before a test calls it hung.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+pub(crate) async fn soon<T>(what: &str, future: impl Future<Output = T>) -> T {
+    tokio::time::timeout(PATIENCE, future).await.unwrap_or_else(|_| panic!("timed out: {what}"))
+}
+
+/// Polls for something that another process is about to bring about.
+pub(crate) async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+    soon(what, async {
+        while !holds().await {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    })
+    .await;
+}
+
+pub(crate) fn repository() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
+}
+
+/// A temporary working directory.
+pub(crate) struct Folder(TempDir);
+
+impl Folder {
+    pub(crate) fn with(files: &[(&str, &str)]) -> Self {
+        let folder = Self(tempfile::tempdir().unwrap());
+        files.iter().for_each(|(name, text)| folder.write(name, text));
+        folder
+    }
+
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub(crate) fn write(&self, name: &str, text: &str) {
+        std::fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        std::fs::write(self.path(name), text).unwrap();
+    }
+
+    /// `arguments` are split at spaces. Leading `NAME=value` words set the environment.
+    pub(crate) fn command(&self, arguments: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_tidegate"));
+        let mut words = arguments.split_whitespace().peekable();
+        command.env_clear().current_dir(self.0.path()).kill_on_drop(true);
+        command
+            .envs(std::iter::from_fn(|| words.next_if(|word| word.contains('='))?.split_once('=')));
+        command.args(words).stdin(Stdio::null());
+        command
+    }
+
+    /// The exit code, and both outputs together.
+    pub(crate) async fn run(&self, arguments: &str) -> (i32, String) {
+        let output = soon(arguments, self.command(arguments).output()).await.unwrap();
+        (
+            output.status.code().unwrap(),
+            String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
+        )
+    }
+}
+
+/// A running `tidegate serve` or `tidegate demo`. Dropping it kills it.
+pub(crate) struct Server {
+    pub(crate) folder: Folder,
+    pub(crate) api: String,
+    pub(crate) proxy: String,
+    pub(crate) client: reqwest::Client,
+    pub(crate) process: Child,
+    log: mpsc::UnboundedReceiver<String>,
+}
+
+impl Server {
+    pub(crate) async fn serving(policy: &str, flags: &str) -> Self {
+        Self::start(Folder::with(&[("policy.yaml", policy)]), &format!("serve policy.yaml {flags}"))
+            .await
+    }
+
+    pub(crate) async fn proxying(policy: &str, upstream: &str, flags: &str) -> Self {
+        Self::serving(policy, &format!("--proxy 127.0.0.1:0 --upstream {upstream} {flags}")).await
+    }
+
+    pub(crate) async fn start(folder: Folder, arguments: &str) -> Self {
+        let mut command = folder.command(arguments);
+        command.env("TIDEGATE_LISTEN", "127.0.0.1:0").stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut process = command.spawn().unwrap();
+        let mut lines = BufReader::new(process.stderr.take().unwrap()).lines();
+        let (sender, log) = mpsc::unbounded_channel();
+        tokio::spawn(async move {
+            while let Ok(Some(line)) = lines.next_line().await {
+                println!("server: {line}");
+                let _ = sender.send(line);
+            }
+        });
+        let client = client().build().unwrap();
+        let mut server =
+            Self { folder, api: String::new(), proxy: String::new(), client, process, log };
+        loop {
+            let line = server.logs("").await;
+            match line.split_once(" is on ") {
+                Some((door, url)) if door.ends_with("API") => {
+                    server.api = url.replace("0.0.0.0", "127.0.0.1")
+                }
+                Some((door, url)) if door.ends_with("proxy") => server.proxy = url.to_owned(),
+                _ if line.contains("serving") => return server,
+                _ => {}
+            }
+        }
+    }
+
+    /// Waits for the next log line that holds `words`.
+    pub(crate) async fn logs(&mut self, words: &str) -> String {
+        loop {
+            let line = soon(words, self.log.recv()).await.expect("the server exited");
+            if line.contains(words) {
+                return line;
+            }
+        }
+    }
+
+    pub(crate) fn signal(&self, signal: nix::sys::signal::Signal) {
+        nix::sys::signal::kill(
+            nix::unistd::Pid::from_raw(self.process.id().unwrap() as i32),
+            signal,
+        )
+        .unwrap();
+    }
+
+    pub(crate) async fn exit_code(&mut self) -> Option<i32> {
+        soon("exit", self.process.wait()).await.unwrap().code()
+    }
+
+    pub(crate) fn post(&self, route: &str, body: impl ToString) -> reqwest::RequestBuilder {
+        self.client.post(format!("{}{route}", self.api)).body(body.to_string())
+    }
+
+    /// The status and body of `/v1/check`.
+    pub(crate) async fn check(&self, body: impl ToString) -> (u16, Value) {
+        let response = self.post("/v1/check", body).send().await.unwrap();
+        (response.status().as_u16(), response.json().await.unwrap())
+    }
+
+    pub(crate) fn get(&self, route: &str) -> reqwest::RequestBuilder {
+        self.client.get(format!("{}{route}", self.api))
+    }
+
+    pub(crate) fn through_proxy(&self, target: &str) -> reqwest::RequestBuilder {
+        self.client.get(format!("{}{target}", self.proxy))
+    }
+}
+
+pub(crate) fn client() -> reqwest::ClientBuilder {
+    reqwest::Client::builder().no_proxy().timeout(PATIENCE).tls_certs_only([])
+}
+
+pub(crate) async fn status(request: reqwest::RequestBuilder) -> u16 {
+    request.send().await.unwrap().status().as_u16()
+}
+
+/// A connection for requests that a well-behaved client would not send, or not send in pieces.
+pub(crate) struct Wire(TcpStream);
+
+impl Wire {
+    pub(crate) async fn send(url: &str, text: &str) -> Self {
+        let mut wire = Self(TcpStream::connect(url.trim_start_matches("http://")).await.unwrap());
+        wire.write(text).await;
+        wire
+    }
+
+    pub(crate) async fn write(&mut self, text: &str) {
+        self.0.write_all(text.replace('\n', "\r\n").as_bytes()).await.unwrap();
+    }
+
+    /// Reads until `words` arrive or the connection ends.
+    pub(crate) async fn read_until(&mut self, words: &str) -> String {
+        let mut read = Vec::new();
+        while !String::from_utf8_lossy(&read).contains(words) {
+            if soon(words, self.0.read_buf(&mut read)).await.unwrap_or(0) == 0 {
+                break;
+            }
+        }
+        String::from_utf8(read).unwrap()
+    }
+}
