@@ -26,7 +26,7 @@ impl Rule {
     }
 
     /// Whether `cost` would be admitted now. A cost of 0 fits when a cost of 1 would.
-    #[inline]
+    #[inline(always)]
     pub fn fits(&self, state: &State, now: Micros, cost: u64) -> bool {
         match &self.0 {
             Kind::Bucket(bucket) => bucket.fits(state.word(), now, cost.max(1)),
@@ -38,7 +38,7 @@ impl Rule {
     ///
     /// `may_grow` is asked before the state takes that many more [heap bytes](State::heap_bytes).
     /// If it says no, the state remembers times less finely, which only ever makes it stricter.
-    #[inline]
+    #[inline(always)]
     pub fn charge(
         &self,
         state: &mut State,
@@ -61,6 +61,29 @@ impl Rule {
             Kind::Bucket(bucket) => Figures::Bucket(bucket.outcome(state.word(), now, refused)),
             Kind::Window(window) => Figures::Window(window.outcome(state, now, refused)),
         })
+    }
+
+    /// Asks about `cost`, takes it if it fits and `charge` is set, and describes the result.
+    #[inline(always)]
+    pub fn decide(
+        &self,
+        state: &mut State,
+        now: Micros,
+        cost: u64,
+        charge: bool,
+        may_grow: impl FnOnce(usize) -> bool,
+    ) -> Outcome {
+        let fits = self.fits(state, now, cost);
+        if fits && charge {
+            self.charge(state, now, cost, may_grow);
+        }
+        self.outcome(state, now, (!fits).then_some(cost))
+    }
+
+    /// Whether it is one of the two buckets.
+    #[inline]
+    pub fn is_bucket(&self) -> bool {
+        matches!(self.0, Kind::Bucket(_))
     }
 
     /// How much of the capacity is in use, rounded up. Debt counts, so it can be more than all.

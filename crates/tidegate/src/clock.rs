@@ -96,6 +96,8 @@ fn unix_micros(time: SystemTime) -> Micros {
 #[derive(Debug)]
 struct SystemClock {
     counter: quanta::Clock,
+    /// Microseconds per count, in units of 2^-64, so that converting is one multiplication.
+    scale: u64,
     /// Wall time less counter time. Wraps.
     offset: AtomicU64,
     steered_at: AtomicU64,
@@ -106,8 +108,10 @@ impl SystemClock {
     const STEER_EVERY: Micros = 100_000;
 
     fn new() -> Self {
+        let counter = quanta::Clock::new();
         let clock = Self {
-            counter: quanta::Clock::new(),
+            scale: (counter.delta_as_nanos(0, 1 << 48) / 1_000) << 16,
+            counter,
             offset: 0.into(),
             steered_at: 0.into(),
             steering: Mutex::new(()),
@@ -118,7 +122,7 @@ impl SystemClock {
 
     #[inline]
     fn ticks(&self) -> Micros {
-        self.counter.delta_as_nanos(0, self.counter.raw()) / 1_000
+        ((u128::from(self.counter.raw()) * u128::from(self.scale)) >> 64) as Micros
     }
 
     #[inline]

@@ -74,7 +74,9 @@ impl Limiter {
     #[inline]
     fn charge(&self, key: &[u8], cost: u64) -> tidegate_core::Outcome {
         let now = self.clock.now();
-        self.store.charge(self.fingerprinter.of(key), &self.rule, cost, now)
+        let key = self.fingerprinter.of(key);
+        self.store.prefetch(key);
+        self.store.charge(key, &self.rule, cost, now)
     }
 
     /// How many keys are held, and in how much memory.

@@ -109,7 +109,7 @@ impl Document {
 
     fn explain(&self, error: &YamlError) -> Problem {
         use serde_saphyr::MessageFormatter;
-        let span = error.location().map_or(0..0, |at| located::bytes_of(&at));
+        let span = error.location().map_or(0..0, |at| self.bytes_at(&at));
         match error.original_error() {
             YamlError::SerdeUnknownField { field, expected, .. } => {
                 let nested = expected.len() < 3;
@@ -136,12 +136,6 @@ impl Document {
             }
             other => {
                 let message = UserMessageFormatter.format_message(other);
-                // The parser blames the line before the tab.
-                if let Some(line_end) = self.text.find("\n\t").filter(|_| message.contains("tabs"))
-                {
-                    return Problem::new(line_end + 1..line_end + 2, message)
-                        .fix("indent with spaces, not tabs");
-                }
                 let problem = Problem::new(span.clone(), message);
                 match self.syntax_hint(span) {
                     Some(hint) => problem.fix(hint),
@@ -151,11 +145,24 @@ impl Document {
         }
     }
 
+    /// The parser's own errors have a line and a column, but no offset.
+    fn bytes_at(&self, location: &serde_saphyr::Location) -> Range<usize> {
+        let earlier_lines =
+            self.text.split_inclusive('\n').take(location.line().saturating_sub(1) as usize);
+        let line_start: usize = earlier_lines.map(str::len).sum();
+        let earlier =
+            self.text[line_start..].chars().take(location.column().saturating_sub(1) as usize);
+        let start = line_start + earlier.map(char::len_utf8).sum::<usize>();
+        start..start + located::bytes_of(location).len()
+    }
+
     /// The ways in which a policy most often trips over YAML itself.
     fn syntax_hint(&self, span: Range<usize>) -> Option<&'static str> {
         let (line, _) = self.position(span.start);
         let line = self.text.lines().nth(line - 1)?;
-        if line.contains(": *") || line.contains("[*") || line.contains(", *") {
+        if line.trim_start_matches(' ').starts_with('\t') {
+            Some("indent with spaces, not tabs")
+        } else if line.contains(": *") || line.contains("[*") || line.contains(", *") {
             Some("put a pattern that starts with `*` in quotes")
         } else if line.contains("/{") {
             Some("put a path that has `{name}` in quotes")

@@ -31,6 +31,7 @@ pub struct Decision {
 
 pub(crate) struct Applied {
     pub(crate) limit: u32,
+    #[cfg_attr(not(feature = "http"), allow(dead_code))]
     pub(crate) tier: u32,
     pub(crate) outcome: Outcome,
 }

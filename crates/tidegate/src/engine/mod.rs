@@ -142,6 +142,7 @@ impl Engine {
     }
 
     fn charge(&self, loaded: Guard<Arc<Loaded>>, plan: &Plan, now: Micros) -> Decision {
+        plan.charges.iter().for_each(|planned| self.store.prefetch(planned.key));
         let mut decision = Decision::new(loaded, now, plan.denial);
         let Loaded { policy, counters, .. } = &**decision.loaded;
         let is_shadow = |limit: u32| policy.limits[limit as usize].shadow;

@@ -91,9 +91,9 @@ fn mistakes_in_the_file() {
 
 #[test]
 fn yaml_slips_get_a_hint() {
-    assert!(error("limits:\n\t- name: a").contains("not tabs"));
-    assert!(error("deny:\n  - host: *.example.com").contains("in quotes"));
-    assert!(error("deny: [{path: /users/{id}}]").contains("in quotes"));
+    assert_rejected("limits:\n\t^- name: a", "not tabs");
+    assert_rejected("deny:\n  - host: ^*.example.com", "in quotes");
+    assert_rejected("# 注\r\ndeny: [{path: /用户/^{id}}]", "in quotes");
     assert!(
         error("limits:\n  - name: a\n    rate: 1/s\n    match:\n").contains("`match` is empty")
     );

@@ -4,6 +4,7 @@
 
 mod budget;
 mod fingerprint;
+mod prefetch;
 mod rules;
 mod shard;
 mod slot;
@@ -19,6 +20,7 @@ use tidegate_core::{Micros, Outcome, Rule};
 
 use budget::Budget;
 pub(crate) use fingerprint::{Fingerprint, Fingerprinter};
+use prefetch::Whereabouts;
 pub(crate) use rules::KnownRule;
 use rules::Rules;
 pub use rules::TooManyRates;
@@ -71,6 +73,15 @@ struct Padded(Mutex<Shard>);
 struct Shared {
     rules: Rules,
     budget: Budget,
+    /// One for each shard, and apart from them, as the locks' cache lines are always being written.
+    whereabouts: Box<[Whereabouts]>,
+}
+
+impl Shared {
+    #[inline]
+    fn shard_of(&self, key: Fingerprint) -> usize {
+        key.shard as usize & (self.whereabouts.len() - 1)
+    }
 }
 
 impl MemoryStore {
@@ -84,10 +95,15 @@ impl MemoryStore {
     }
 
     fn with_rules(max_memory: usize, rules: Rules) -> Self {
-        let shards = (max_memory / MAX_SHARD_BYTES).clamp(MIN_SHARDS, MAX_SHARDS);
+        let shards =
+            (max_memory / MAX_SHARD_BYTES).clamp(MIN_SHARDS, MAX_SHARDS).next_power_of_two();
         Self {
-            shards: (0..shards.next_power_of_two()).map(|_| Padded::default()).collect(),
-            shared: Shared { rules, budget: Budget::new(max_memory.max(LEAST_MAX_MEMORY)) },
+            shards: (0..shards).map(|_| Padded::default()).collect(),
+            shared: Shared {
+                rules,
+                budget: Budget::new(max_memory.max(LEAST_MAX_MEMORY)),
+                whereabouts: (0..shards).map(|_| Whereabouts::default()).collect(),
+            },
             next_sweep: 0.into(),
             sweep_cursor: 0.into(),
         }
@@ -97,9 +113,10 @@ impl MemoryStore {
         self.shared.rules.register(rule)
     }
 
-    #[inline]
-    fn shard_of(&self, key: Fingerprint) -> usize {
-        key.shard as usize & (self.shards.len() - 1)
+    /// Call it as soon as a key is known, and charge as late as possible.
+    #[inline(always)]
+    pub(crate) fn prefetch(&self, key: Fingerprint) {
+        self.shared.whereabouts[self.shared.shard_of(key)].prefetch(key.order);
     }
 
     #[inline]
@@ -119,7 +136,7 @@ impl MemoryStore {
         now: Micros,
     ) -> Outcome {
         self.sweep_if_due(now);
-        self.lock(self.shard_of(key), now).decide(&self.shared, key, rule, cost, true)
+        self.lock(self.shared.shard_of(key), now).decide(&self.shared, key, rule, cost, true)
     }
 
     /// Charges every counter or none, and reports each one's position and outcome, in order. No counter may
@@ -138,11 +155,11 @@ impl MemoryStore {
 
         // Locks are always taken in one order, so two requests cannot each wait for the other.
         let mut order: SmallVec<[usize; 8]> =
-            charges.clone().map(|c| self.shard_of(c.key)).collect();
+            charges.clone().map(|c| self.shared.shard_of(c.key)).collect();
         order.sort_unstable();
         order.dedup();
         let mut locked: SmallVec<[_; 8]> = order.iter().map(|&at| self.lock(at, now)).collect();
-        let position = |key| order.partition_point(|&at| at < self.shard_of(key));
+        let position = |key| order.partition_point(|&at| at < self.shared.shard_of(key));
 
         let all_fit = charges.clone().all(|Charge { key, rule, cost, shadow }| {
             shadow || locked[position(key)].fits(&self.shared, key, rule, cost)
@@ -163,8 +180,10 @@ impl MemoryStore {
     #[cold]
     fn sweep(&self, due: Micros, now: Micros) {
         if self.next_sweep.compare_exchange(due, now + SWEEP_EVERY, Relaxed, Relaxed).is_ok() {
-            let shard = self.sweep_cursor.fetch_add(1, Relaxed) & (self.shards.len() - 1);
-            self.lock(shard, now).sweep(&self.shared);
+            let at = self.sweep_cursor.fetch_add(1, Relaxed) & (self.shards.len() - 1);
+            let mut shard = self.lock(at, now);
+            shard.sweep(&self.shared);
+            self.shared.whereabouts[at].update(shard.table.whereabouts());
         }
     }
 

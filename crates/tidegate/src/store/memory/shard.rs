@@ -13,9 +13,11 @@ use super::{
 /// How many counters are weighed to pick one to evict.
 const SAMPLE: usize = 8;
 
+/// In this order, all that a usual call reads shares a cache line with the lock.
 #[derive(Default)]
+#[repr(C)]
 pub(super) struct Shard {
-    table: Table,
+    pub(super) table: Table,
     /// The latest time seen here. Time never runs backwards for a counter.
     pub(super) now: Micros,
     spilled: Slab<State>,
@@ -37,16 +39,40 @@ impl Shard {
         cost: u64,
         charge: bool,
     ) -> Outcome {
-        let (rule, now) = (&known.rule, self.now);
-        self.visit(shared, key, known, |state, granted| {
-            let fits = rule.fits(state, now, cost);
-            if fits && charge {
-                rule.charge(state, now, cost, |bytes| {
-                    *granted = if shared.budget.take_for_history(bytes) { bytes } else { 0 };
-                    *granted > 0
-                });
+        // Nearly every call is for a known key of a bucket. Kept apart from the general case, that
+        // compiles to a few dozen instructions with the state in registers.
+        if known.rule.is_bucket()
+            && let Ok(at) = self.table.find(key)
+            && let slot = self.table.slot_mut(at)
+            && let Content::Word(word) = slot.content()
+            && slot.rule() == known.id
+        {
+            let mut state = State::Word(word);
+            let outcome = known.rule.decide(&mut state, self.now, cost, charge, |_| false);
+            if let State::Word(word) = state {
+                slot.set_content(Content::Word(word));
             }
-            rule.outcome(state, now, (!fits).then_some(cost))
+            slot.mark_seen_again();
+            return outcome;
+        }
+        self.decide_in_general(shared, key, known, cost, charge)
+    }
+
+    #[inline(never)]
+    fn decide_in_general(
+        &mut self,
+        shared: &Shared,
+        key: Fingerprint,
+        known: &KnownRule,
+        cost: u64,
+        charge: bool,
+    ) -> Outcome {
+        let now = self.now;
+        self.visit(shared, key, known, |state, granted| {
+            known.rule.decide(state, now, cost, charge, |bytes| {
+                *granted = if shared.budget.take_for_history(bytes) { bytes } else { 0 };
+                *granted > 0
+            })
         })
     }
 
@@ -116,6 +142,7 @@ impl Shard {
         let booked = self.table.bytes();
         self.table.insert(at, slot);
         shared.budget.settle_table(booked, self.table.bytes());
+        shared.whereabouts[shared.shard_of(key)].update(self.table.whereabouts());
     }
 
     fn make_room(&mut self, shared: &Shared, near: usize) {

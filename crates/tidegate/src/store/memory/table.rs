@@ -18,6 +18,12 @@ pub(super) struct Table {
 /// Below this many keys, short searches are worth more than the memory.
 const SMALL: usize = 256;
 
+/// Where a search starts. It keeps the order, whatever the table's size.
+#[inline]
+pub(super) fn home_of(order: u64, homes: usize) -> usize {
+    ((u128::from(order) * homes as u128) >> 64) as usize
+}
+
 impl Table {
     fn homes_for(keys: usize) -> usize {
         if keys < SMALL { 3 * keys } else { keys + keys / 4 }
@@ -75,17 +81,18 @@ impl Table {
 
     #[inline]
     fn home(&self, order: u64) -> usize {
-        ((u128::from(order) * self.homes as u128) >> 64) as usize
+        home_of(order, self.homes)
+    }
+
+    /// The address of the first slot, and the number of homes.
+    pub(super) fn whereabouts(&self) -> (usize, usize) {
+        (self.slots.as_ptr().addr(), self.homes)
     }
 
     /// The key's slot, or where it would go.
     #[inline]
     pub(super) fn find(&self, key: Fingerprint) -> Result<usize, usize> {
         let mut at = self.home(key.order);
-        // A search often runs into the next cache lines. Asking for them now overlaps the misses.
-        if let Some(run) = self.slots.get(at..at + 9) {
-            std::hint::black_box(run[2].order ^ run[5].order ^ run[8].order);
-        }
         while let Some(slot) = self.slots.get(at) {
             if slot.order >= key.order {
                 if slot.order > key.order {
