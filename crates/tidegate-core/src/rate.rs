@@ -87,7 +87,9 @@ pub enum RateError {
     #[error("a rate needs a unit of time, such as `{0}/s` or `{0}/min`")]
     NoPeriod(String),
     /// The part before the slash is not a count.
-    #[error("`{0}` is not a count; write a rate like `100/s`, `0.5/s` or `10k/month`")]
+    #[error(
+        "`{0}` is not a count; write a rate like `100/s`, `0.5/s` or `1000k/month`, with no separators"
+    )]
     Count(String),
     /// The part after the slash is not a period.
     #[error("`{0}` is not a period; use ms, s, min, h, day, week, month or year, as in `10/5min`")]
@@ -209,7 +211,8 @@ fn parse_decimal_count(text: &str) -> Option<(u128, u128)> {
 fn parse_decimal(text: &str, factor: u64) -> Option<(u128, u128)> {
     let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
     let digits = format!("{}{fraction}", whole.replace('_', ""));
-    if !digits.bytes().all(|byte| byte.is_ascii_digit()) {
+    // In much of the world `1.000` is a thousand.
+    if fraction == "000" || !digits.bytes().all(|byte| byte.is_ascii_digit()) {
         return None;
     }
     let numerator = digits.parse::<u128>().ok()?.checked_mul(factor.into())?;
@@ -272,6 +275,7 @@ mod tests {
             ("", RateError::Count(String::new())),
             ("-1/s", RateError::Count("-1".into())),
             ("1,000/s", RateError::Count("1,000".into())),
+            ("1.000/s", RateError::Count("1.000".into())),
             ("1m/day", RateError::Count("1m".into())),
             ("5/fortnight", RateError::Period("fortnight".into())),
             ("5/10", RateError::Period("10".into())),

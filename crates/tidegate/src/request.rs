@@ -62,6 +62,11 @@ impl<'a> Request<'a> {
         self.attributes.push((canonical_name(name.into()), value.into()));
     }
 
+    /// The names and values, in the order given.
+    pub fn attributes(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.attributes.iter().map(|(name, value)| (&**name, &**value))
+    }
+
     /// Sets the cost. A cost of 0 charges nothing, and is refused when a cost of 1 would be.
     #[inline]
     pub fn cost(mut self, cost: u64) -> Self {

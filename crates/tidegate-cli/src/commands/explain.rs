@@ -28,7 +28,13 @@ fn attribute(text: &str) -> Result<(String, String), &'static str> {
 }
 
 pub(crate) fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
-    let engine = Engine::new(Policy::load(&args.policy)?)?;
+    let policy = Policy::load(&args.policy)?;
+    if let Some(keys) = policy.remote_keys().filter(|_| {
+        args.attributes.iter().any(|(name, _)| name.eq_ignore_ascii_case("header.authorization"))
+    }) {
+        crate::server::fetch_keys_once(keys)?;
+    }
+    let engine = Engine::new(policy)?;
     let request = args.attributes.iter().map(|(name, value)| (name, value));
     let request = Request::from_iter(request).cost(args.cost);
     let explanation = engine.explain(&request)?;
@@ -40,6 +46,10 @@ pub(crate) fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
     for (name, values) in &explanation.attributes {
         let value = if values.is_empty() { "(absent)".to_owned() } else { values.join("  or  ") };
         writeln!(out, "  {name:width$}  {value}")?;
+    }
+
+    if !explanation.ignored.is_empty() {
+        writeln!(out, "\nGiven, to no effect\n  {}", explanation.ignored.join("\n  "))?;
     }
 
     if let Some(settled) = &explanation.settled {

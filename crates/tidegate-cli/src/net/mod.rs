@@ -7,7 +7,7 @@ mod tls;
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 
 pub(crate) use idle::IdleTimeout;
-pub(crate) use origin::{ConnectError, Origin, Protocols, Sender};
+pub(crate) use origin::{ConnectError, Origin, Protocols, STREAMS_PER_CONNECTION, Sender};
 pub(crate) use tls::ServerTls;
 
 /// `host:port`, `:port` for every interface, or a bare port for loopback.

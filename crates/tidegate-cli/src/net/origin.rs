@@ -20,6 +20,10 @@ use tokio::{
 };
 use tokio_rustls::TlsConnector;
 
+/// The least that the HTTP/2 standard asks a server to allow.
+pub(crate) const STREAMS_PER_CONNECTION: usize = 100;
+const STREAM_WINDOW: u32 = 512 << 10;
+
 /// A server that we call: the proxy's backend, or a publisher of keys.
 pub(crate) struct Origin {
     pub(crate) authority: Authority,
@@ -161,6 +165,10 @@ where
         let mut builder = http2::Builder::new(TokioExecutor::new());
         // Finds a connection that died in silence. gRPC servers hang up on more frequent pings.
         builder.timer(TokioTimer::new()).keep_alive_interval(Duration::from_secs(300));
+        // With a window for every stream, a client that stops reading holds up nobody else.
+        builder
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(STREAM_WINDOW * (STREAMS_PER_CONNECTION as u32 + 1));
         let (sender, connection) = builder.handshake(stream).await?;
         tokio::spawn(connection);
         Ok(Sender::Http2(sender))

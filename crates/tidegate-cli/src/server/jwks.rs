@@ -38,9 +38,7 @@ pub(super) async fn keep_fresh(engine: Arc<Engine>) {
 
 /// Whether it worked. If not, the last good keys stay in force.
 pub(super) async fn refresh(keys: RemoteKeys<'_>) -> bool {
-    let fetched =
-        timeout(FETCH_TIMEOUT, fetch(keys.url())).await.context("no answer in time").flatten();
-    let result = fetched.and_then(|jwks| Ok(keys.set(&jwks)?));
+    let result = update(keys).await;
     let meanwhile = if keys.are_loaded() {
         "the last good keys stay in force"
     } else {
@@ -49,6 +47,16 @@ pub(super) async fn refresh(keys: RemoteKeys<'_>) -> bool {
     result
         .inspect_err(|error| tracing::error!("cannot fetch the JWKS, and {meanwhile}: {error:#}"))
         .is_ok()
+}
+
+/// For a command that has no server running.
+pub(crate) fn fetch_keys_once(keys: RemoteKeys<'_>) -> anyhow::Result<()> {
+    super::workers::runtime()?.block_on(update(keys)).context("cannot fetch the JWKS")
+}
+
+async fn update(keys: RemoteKeys<'_>) -> anyhow::Result<()> {
+    let jwks = timeout(FETCH_TIMEOUT, fetch(keys.url())).await.context("no answer in time")??;
+    Ok(keys.set(&jwks)?)
 }
 
 async fn fetch(url: &str) -> anyhow::Result<String> {

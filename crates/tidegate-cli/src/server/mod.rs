@@ -20,6 +20,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use crate::net::ServerTls;
 use connection::Port;
 pub(crate) use connection::{Caller, Door};
+pub(crate) use jwks::fetch_keys_once;
 use workers::Workers;
 
 #[derive(clap::Args)]

@@ -52,6 +52,11 @@ async fn install(engine: &Engine, policy: Policy) -> Result<(), String> {
         jwks::refresh(keys).await;
     }
     policy.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+    for limit in policy.restarts(&current) {
+        tracing::warn!(
+            "the counters of `{limit}` start fresh, as its algorithm, key or window changed"
+        );
+    }
     let (limits, version) = (policy.limit_names().len(), policy.version());
     engine.reload(policy).map_err(|error| error.to_string())?;
     tracing::info!(limits, version = %format_args!("{version:016x}"), "policy reloaded");

@@ -196,3 +196,53 @@
     - {request: {on: fast}, cost: 1000000000001, expect: {allowed: 1}}
     - {at: 999us, request: {on: fast}, cost: 0, expect: {remaining: 999000000000}}
     - {at: 1s, request: {on: slow}, cost: 0, expect: {remaining: 31709}}
+
+- name: a client that can pick its tier cannot refill its bucket by going there and back
+  policy:
+    limits:
+      - name: l
+        key: user
+        rate: 100/h
+        overrides: [{match: {path: /export}, rate: 2/h}, {match: {path: /ping}, rate: 100/s}]
+  steps:
+    - {request: {user: a, path: /}, times: 100, expect: {allowed: 100}}
+    - {request: {user: a, path: /export}, expect: {allowed: 0, retry_after: 30m}}
+    - {request: {user: a, path: /}, expect: {allowed: 0, retry_after: 36s}}
+    - {request: {user: a, path: /ping}, expect: {allowed: 1}}
+    - {at: 2s, request: {user: a, path: /}, expect: {allowed: 0}}
+
+- name: a decoy value escapes neither a stricter tier nor a queue, and refills nothing
+  policy:
+    attributes:
+      user: {from: query.key, table: {k-1: ann, k-2: mal}}
+      tier: {from: user, table: {ann: paid, mal: blocked}, default: free}
+    limits:
+      - name: l
+        key: user
+        rate: 2/h
+        overrides: [{match: {tier: paid}, rate: 9/h}, {match: {tier: blocked}, rate: 0/s}]
+      - {name: paced, key: query.job, algorithm: leaky_bucket, rate: 1/s}
+  steps:
+    - {request: {path: "/?key=k-2&key=junk"}, expect: {allowed: 0}}
+    - {request: {path: "/?key=k-1"}, times: 9, expect: {allowed: 9}}
+    - {request: {path: "/?key=k-1&key=junk"}, expect: {allowed: 0}}
+    - {request: {path: "/?key=k-1"}, expect: {allowed: 0}}
+    - {request: {path: "/?job=real"}, expect: {delay: 0ms}}
+    - {request: {path: "/?job=decoy&job=real"}, expect: {delay: 1s}}
+
+- name: odd spellings do not get past a rule
+  policy:
+    deny: [{path: {regex: "^/admin/.*$"}}, {path: /secret}, {host: [inner.example, "[::1]"]}]
+  steps:
+    - {request: {path: /admin/a%0Ab}, expect: {status: 403}}
+    - {request: {path: /secret;v=1}, expect: {status: 403}}
+    - {request: {path: '/public/..\secret'}, expect: {status: 403}}
+    - {request: {host: "inner.example:80:80"}, expect: {status: 403}}
+    - {request: {host: "[::1]:80"}, expect: {status: 403}}
+
+- name: adding a source refills no other source's counters
+  policy: {attributes: {who: {from: [a, ip]}}, limits: [{name: l, key: who, rate: 1/h}]}
+  steps:
+    - {request: {ip: 192.0.2.1}, expect: {allowed: 1}}
+    - reload: {attributes: {who: {from: [a, b, ip]}}, limits: [{name: l, key: who, rate: 1/h}]}
+    - {request: {ip: 192.0.2.1}, expect: {allowed: 0}}

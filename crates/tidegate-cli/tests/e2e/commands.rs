@@ -85,6 +85,7 @@ async fn explain_says_why_each_limit_applies_or_not() {
         ),
         ("ip=192.0.2.1", "its key needs user, which is absent"),
         ("ip=192.0.2.1", "allowed, leaving 59 of anonymous"),
+        ("x-api-key=k-bob", "x-api-key: nothing in the policy reads it"),
         ("path=/HEALTH/", "`allow` holds: path is /health"),
     ] {
         let (code, output) = folder.run(&format!("explain policy.yaml {request}")).await;

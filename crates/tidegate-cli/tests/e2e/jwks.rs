@@ -1,5 +1,9 @@
 //! Tokens at a running server: a secret from the environment, and keys from a URL.
 
+use aws_lc_rs::{
+    rand::SystemRandom,
+    signature::{ECDSA_P256_SHA256_FIXED_SIGNING, EcdsaKeyPair},
+};
 use jsonwebtoken::{Algorithm, EncodingKey, Header, jwk::Jwk};
 use serde_json::json;
 
@@ -34,12 +38,12 @@ async fn a_secret_comes_from_the_environment() {
 #[tokio::test]
 async fn keys_are_fetched_kept_through_a_failure_and_fetched_again_on_rotation() {
     let [old, new] = ["old", "new"].map(|id| {
-        let key = EncodingKey::from_ed_der(
-            &rcgen::KeyPair::generate_for(&rcgen::PKCS_ED25519).unwrap().serialize_der(),
-        );
-        let mut jwk = Jwk::from_encoding_key(&key, Algorithm::EdDSA).unwrap();
+        let pair =
+            EcdsaKeyPair::generate_pkcs8(&ECDSA_P256_SHA256_FIXED_SIGNING, &SystemRandom::new());
+        let key = EncodingKey::from_ec_der(pair.unwrap().as_ref());
+        let mut jwk = Jwk::from_encoding_key(&key, Algorithm::ES256).unwrap();
         jwk.common.key_id = Some(id.to_owned());
-        (json!({"keys": [jwk]}), token(&key, Algorithm::EdDSA, id))
+        (json!({"keys": [jwk]}), token(&key, Algorithm::ES256, id))
     });
     let issuer = Backend::start().await;
     let mut server =

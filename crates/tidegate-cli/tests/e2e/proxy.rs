@@ -234,3 +234,31 @@ async fn a_connection_closed_under_a_request_is_retried_only_if_that_is_harmless
     assert_eq!(status(server.through_proxy("/")).await, 204);
     assert_eq!(status(server.client.post(&server.proxy)).await, 502);
 }
+
+#[tokio::test]
+async fn the_policy_does_not_see_a_header_that_the_backend_would_not() {
+    let backend = Backend::start().await;
+    let server = Server::proxying(
+        "allow: {header.x-dry-run: '*'}\nlimits: [{name: l, rate: 0/s}]",
+        &backend.url,
+        "",
+    )
+    .await;
+    let dry_run = || server.through_proxy("/").header("x-dry-run", "1");
+    assert_eq!(status(dry_run()).await, 200);
+    assert_eq!(status(dry_run().header("connection", "x-dry-run")).await, 429);
+}
+
+#[tokio::test]
+async fn clients_that_stop_reading_do_not_hold_up_others_on_a_shared_connection() {
+    let backend = Backend::start().await;
+    backend.publish("x".repeat(16 << 20));
+    let server =
+        Server::proxying(GENEROUS, &backend.url.replace("http", "h2c"), "--threads 1").await;
+    let mut stalled = Vec::new();
+    for _ in 0..5 {
+        stalled.push(server.through_proxy("/document").send().await.unwrap());
+    }
+    let last = server.through_proxy("/document").send().await.unwrap();
+    assert_eq!((last.bytes().await.unwrap().len(), backend.connections()), (16 << 20, 1));
+}

@@ -112,8 +112,14 @@ impl Document {
         let span = error.location().map_or(0..0, |at| self.bytes_at(&at));
         match error.original_error() {
             YamlError::SerdeUnknownField { field, expected, .. } => {
-                let nested = expected.len() < 3;
-                if NOT_YET.contains(&field.as_str()) && !nested {
+                if expected[..] == ["regex"] && closest(field, ["regex"].into_iter()).is_none() {
+                    return Problem::new(
+                        span,
+                        "a value to match is text, a list or `{regex: ...}`",
+                    )
+                    .fix("write a name with a dot, such as `header.x-api-key: ...`");
+                }
+                if NOT_YET.contains(&field.as_str()) {
                     let message = format!("`{field}` is not available in this version of Tidegate");
                     return Problem::new(span, message).fix("remove it");
                 }
@@ -121,6 +127,17 @@ impl Document {
             }
             YamlError::SerdeUnknownVariant { variant, expected, .. } => {
                 Problem::unknown(span, "value", variant, expected)
+            }
+            YamlError::Unexpected { expected, .. } => {
+                let wanted = match *expected {
+                    "mapping start" => {
+                        "a map, with `name: value` entries such as `{ip: 192.0.2.1}`"
+                    }
+                    "sequence start" => "a list, with a `- ` before each item",
+                    "string scalar" => "a single value; put JSON or other text in quotes",
+                    other => other,
+                };
+                Problem::new(span, "this has the wrong shape").fix(format!("here belongs {wanted}"))
             }
             YamlError::SerdeMissingField { field, .. } => {
                 Problem::new(span, format!("`{field}` is missing"))
@@ -164,6 +181,10 @@ impl Document {
             Some("indent with spaces, not tabs")
         } else if line.contains(": *") || line.contains("[*") || line.contains(", *") {
             Some("put a pattern that starts with `*` in quotes")
+        } else if line.contains('\u{a0}')
+            || line.contains(':') && !line.contains(": ") && !line.ends_with(':')
+        {
+            Some("put an ordinary space after the colon")
         } else if line.contains("/{") {
             Some("put a path that has `{name}` in quotes")
         } else {

@@ -33,12 +33,15 @@ impl Problem {
     }
 
     pub(crate) fn unknown(span: Range<usize>, what: &str, found: &str, known: &[&str]) -> Self {
-        Self::new(span, format!("unknown {what} `{found}`")).fix(
-            match closest(found, known.iter().copied()) {
-                Some(meant) => format!("did you mean `{meant}`?"),
-                None => format!("use one of: {}", known.join(", ")),
-            },
-        )
+        let meant = closest(found, known.iter().copied());
+        // A table's line that is indented too little puts an API key here, and this goes to logs.
+        let is_word = found.len() <= 20
+            && found.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_');
+        let shown = if meant.is_some() || is_word { format!(" `{found}`") } else { String::new() };
+        Self::new(span, format!("unknown {what}{shown}")).fix(match meant {
+            Some(meant) => format!("did you mean `{meant}`?"),
+            None => format!("use one of: {}", known.join(", ")),
+        })
     }
 
     /// One line, `file:line:column: message (fix)`, that quotes nothing around the problem.

@@ -56,11 +56,12 @@ impl Decision {
         if self.applied.len() < 2 {
             return;
         }
-        // A limit that was charged under two readings of the request speaks once, at its worst.
+        // A limit that was charged to several counters speaks once, at its worst.
         self.applied.dedup_by(|next, kept| {
             let same = next.limit == kept.limit;
-            if same && next.severity() > kept.severity() {
-                kept.outcome = next.outcome;
+            let rank = |one: &Applied| (one.severity(), one.outcome.delay());
+            if same && rank(next) > rank(kept) {
+                (kept.tier, kept.outcome) = (next.tier, next.outcome);
             }
             same
         });

@@ -1,5 +1,7 @@
 //! Which limits apply to a request, and why the others do not.
 
+use tidegate_core::Micros;
+
 use super::{
     Engine,
     plan::{Plan, Standing},
@@ -7,7 +9,7 @@ use super::{
 use crate::{
     Policy, Request, RequestError,
     policy::{
-        attributes::{View, Views},
+        attributes::{Attribute, Derivation, View, Views},
         limit::Limit,
         matching::AnyOf,
     },
@@ -19,6 +21,8 @@ use crate::{
 pub struct Explanation {
     /// Every attribute the policy reads, with its value or values if it has any.
     pub attributes: Vec<(String, Vec<String>)>,
+    /// What was given and had no effect: a name that nothing reads, or a token that is not believed.
+    pub ignored: Vec<String>,
     /// Why `deny` or `allow` settles the request, if one does.
     pub settled: Option<String>,
     /// Every limit, in the order of the file.
@@ -70,8 +74,38 @@ impl Engine {
             let present = views.iter().filter_map(|view| view.at(position));
             (attribute.name.clone(), distinct(present.map(|found| found.value.to_string())))
         });
-        Ok(Explanation { attributes: attributes.collect(), settled, limits })
+        Ok(Explanation {
+            attributes: attributes.collect(),
+            ignored: ignored(policy, request, self.clock.now()),
+            settled,
+            limits,
+        })
     }
+}
+
+#[cfg_attr(not(feature = "jwt"), expect(unused_variables))]
+fn ignored(policy: &Policy, request: &Request<'_>, now: Micros) -> Vec<String> {
+    let reads = |given: &str, attribute: &Attribute| {
+        attribute.name == given
+            || match attribute.derivation {
+                Derivation::Query(_) => given == "path",
+                Derivation::Cookie(_) => given == "header.cookie",
+                Derivation::Claim(_) => given == "header.authorization",
+                _ => given == "path" && policy.attributes.reads_path,
+            }
+    };
+    let note = |(given, value): (&str, &str)| {
+        if !policy.attributes.list.iter().any(|attribute| reads(given, attribute)) {
+            return Some(format!("{}: nothing in the policy reads it", given.escape_debug()));
+        }
+        #[cfg(feature = "jwt")]
+        if given == "header.authorization" {
+            let doubt = policy.attributes.verifier.as_ref()?.doubt(value, now)?;
+            return Some(format!("{given}: the token is not believed: {doubt}"));
+        }
+        None
+    };
+    request.attributes().filter_map(note).collect()
 }
 
 fn distinct(values: impl Iterator<Item = String>) -> Vec<String> {

@@ -9,7 +9,7 @@ use crate::{
     key::Parts,
     policy::{
         attributes::{Source, View, Views, value::Value},
-        limit::{Cost, Limit},
+        limit::{Cost, Limit, Tier},
         matching::Candidates,
         spec::OnMissing,
     },
@@ -41,6 +41,22 @@ pub(super) struct Planned {
     pub(super) tier: u32,
     pub(super) key: Fingerprint,
     pub(super) cost: u64,
+}
+
+impl Planned {
+    /// Two readings reach one counter, which is charged once, on the harder terms.
+    #[cold]
+    fn tighten(&mut self, other: &Self, limit: &Limit) {
+        let generosity = |tier: u32| {
+            let Tier { quota, rule } = &limit.tiers[tier as usize];
+            let (count, seconds) = quota.rate.per_whole_seconds();
+            (count as f64 / seconds as f64, rule.capacity())
+        };
+        if generosity(other.tier) < generosity(self.tier) {
+            self.tier = other.tier;
+        }
+        self.cost = self.cost.max(other.cost);
+    }
 }
 
 /// Where one limit stands with one request.
@@ -104,37 +120,58 @@ impl Loaded {
         if !limit.key.is_empty() && source.is_preflight() {
             return Ok(Standing::Preflight);
         }
-        let special = first_override(limit, views);
-        let tier = match special.map(|at| (at, limit.overrides[at].tier)) {
-            None => 0,
-            Some((_, Some(tier))) => tier as u32,
-            Some((at, None)) => return Ok(Standing::Unlimited(at)),
-        };
 
         let (first_charge, mut standing) = (plan.charges.len(), Standing::NoMatch);
         for view in matching {
+            let special = first_override(limit, view);
             let mut key = Parts::default();
-            if let Err(part) = self.write_key(limit, view, &mut key) {
-                match limit.on_missing {
-                    OnMissing::Shared => key.0.clear(),
-                    OnMissing::Deny if !limit.shadow => return Ok(Standing::Denies(part)),
-                    _ => {
-                        standing = Standing::MissingKey(part);
-                        continue;
+            let tier = special.map_or(Some(0), |at| limit.overrides[at].tier);
+            let (tier, skipped) = match (tier, self.write_key(limit, view, &mut key)) {
+                (None, _) => (0, special.map(Standing::Unlimited)),
+                (Some(tier), Ok(())) => (tier, None),
+                (Some(tier), Err(part)) => match limit.on_missing {
+                    OnMissing::Shared => {
+                        key.0.clear();
+                        (tier, None)
                     }
-                }
+                    OnMissing::Deny if !limit.shadow => return Ok(Standing::Denies(part)),
+                    _ => (tier, Some(Standing::MissingKey(part))),
+                },
+            };
+            if let Some(skipped) = skipped {
+                standing = if plan.charges.len() > first_charge { standing } else { skipped };
+                continue;
             }
             let cost = match self.cost(limit, view, source) {
                 Err(_) if limit.shadow => continue,
                 cost => cost?,
             };
-            let key = self.counters[position as usize].fingerprinter.of(&key.0);
-            match plan.charges[first_charge..].iter_mut().find(|planned| planned.key == key) {
-                Some(planned) => planned.cost = planned.cost.max(cost),
-                None => plan.charges.push(Planned { limit: position, tier, key, cost }),
+            standing = Standing::Applies(special);
+            let mut add = |key: &Parts| {
+                let charge = self.planned(position, tier, &key.0, cost);
+                match plan.charges[first_charge..].iter_mut().find(|other| other.key == charge.key)
+                {
+                    Some(other) => other.tighten(&charge, limit),
+                    None => plan.charges.push(charge),
+                }
+            };
+            add(&key);
+            if limit.counts_each_tier {
+                key.push_number(tier as u64);
+                add(&key);
             }
         }
-        Ok(if plan.charges.len() > first_charge { Standing::Applies(special) } else { standing })
+        Ok(standing)
+    }
+
+    #[inline]
+    fn planned(&self, limit: u32, tier: usize, key: &[u8], cost: u64) -> Planned {
+        Planned {
+            limit,
+            tier: tier as u32,
+            key: self.counters[limit as usize].fingerprinter.of(key),
+            cost,
+        }
     }
 
     /// Fails with the position of the first absent part.
@@ -170,8 +207,8 @@ impl Loaded {
 }
 
 #[inline]
-fn first_override(limit: &Limit, views: &[View<'_>]) -> Option<usize> {
+fn first_override(limit: &Limit, view: &View<'_>) -> Option<usize> {
     let mut found = Candidates::new();
-    let candidates = limit.override_index.candidates(views, &mut found).iter();
-    candidates.map(|&at| at as usize).find(|&at| limit.overrides[at].selects.holds_for_all(views))
+    let candidates = limit.override_index.candidates(std::slice::from_ref(view), &mut found).iter();
+    candidates.map(|&at| at as usize).find(|&at| limit.overrides[at].selects.find(view).is_some())
 }

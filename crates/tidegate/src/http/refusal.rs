@@ -37,6 +37,9 @@ impl Decision {
             (200, ..) => "Allowed.".to_owned(),
             (_, _, Some(attribute)) => format!("The request has no valid {attribute}."),
             (403, ..) => "The request is denied by policy.".to_owned(),
+            (_, None, _) if self.verdict().is_some_and(|verdict| verdict.capacity() == 0) => {
+                "Rate limit exceeded. The limit admits no requests.".to_owned()
+            }
             (_, None, _) => {
                 "Rate limit exceeded. This request costs more than the limit ever admits."
                     .to_owned()

@@ -36,7 +36,10 @@ impl<'a> HttpRequest<'a> {
     pub fn is_grpc(&self) -> bool {
         let media_type = self.head.headers.get(header::CONTENT_TYPE).map(HeaderValue::as_bytes);
         self.head.version == http::Version::HTTP_2
-            && media_type.is_some_and(|media_type| media_type.starts_with(b"application/grpc"))
+            && matches!(
+                media_type.and_then(|media_type| media_type.strip_prefix(b"application/grpc")),
+                Some([] | [b'+' | b';', ..])
+            )
     }
 }
 
@@ -84,8 +87,17 @@ impl Source for HttpRequest<'_> {
     }
 
     fn is_preflight(&self) -> bool {
-        self.head.headers.contains_key(header::ACCESS_CONTROL_REQUEST_METHOD)
-            && self.head.headers.contains_key(header::ORIGIN)
+        let headers = &self.head.headers;
+        // A browser's preflight has none of these, and a request that has them is after real work.
+        let carries_something = || {
+            let names =
+                [header::AUTHORIZATION, header::COOKIE, header::TRANSFER_ENCODING, header::UPGRADE];
+            names.iter().any(|name| headers.contains_key(name))
+                || headers.get(header::CONTENT_LENGTH).is_some_and(|length| length != "0")
+        };
+        headers.contains_key(header::ACCESS_CONTROL_REQUEST_METHOD)
+            && headers.contains_key(header::ORIGIN)
             && self.values("method").all(|method| method == "OPTIONS")
+            && !carries_something()
     }
 }

@@ -6,6 +6,7 @@ use tidegate_core::Algorithm;
 
 use super::{
     Policy,
+    attributes::Derivation,
     limit::{Cost, Limit, Tier},
     spec::OnMissing,
 };
@@ -13,6 +14,19 @@ use super::{
 impl fmt::Display for Policy {
     /// Says what each limit admits, in the order of the file.
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for attribute in &self.attributes.list {
+            if let Derivation::Defined { from, table: Some(table), .. } = &attribute.derivation {
+                let sources: Vec<&str> =
+                    from.iter().map(|read| self.attributes.name(read)).collect();
+                let header = if table.has_header { ", below a header row" } else { "" };
+                let (sources, keys) = (sources.join(" or "), table.values().len());
+                writeln!(
+                    out,
+                    "{}\n  Looks up {sources} in a table of {keys}{header}.\n",
+                    attribute.name
+                )?;
+            }
+        }
         if !self.deny.is_empty() {
             writeln!(out, "deny\n  Refused with 403 when {}.\n", self.deny)?;
         }

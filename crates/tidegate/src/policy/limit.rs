@@ -20,6 +20,10 @@ pub(crate) struct Limit {
     pub(crate) tiers: Vec<Tier>,
     pub(crate) overrides: Vec<Override>,
     pub(crate) override_index: Index,
+    /// A key's bucket is capped at the burst of each tier it moves to, and refills at that tier's
+    /// rate. A client that can pick its tier, by path or header, could refill its bucket by going
+    /// there and back. So such a limit also charges a counter that belongs to the tier alone.
+    pub(crate) counts_each_tier: bool,
     pub(crate) shadow: bool,
     pub(crate) fallback: Option<Fallback>,
     /// Everything that gives a counter its meaning. While it stays the same, so do the counters.

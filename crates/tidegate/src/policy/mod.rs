@@ -70,6 +70,16 @@ impl Policy {
         self.limits.iter().map(|limit| limit.name.as_str())
     }
 
+    /// The limits of `old` that this policy keeps by name, but with counters that start fresh.
+    pub fn restarts<'a>(&'a self, old: &'a Self) -> impl Iterator<Item = &'a str> {
+        let before: foldhash::HashMap<_, _> =
+            old.limits.iter().map(|limit| (&limit.name, &limit.identity)).collect();
+        let changed = move |limit: &&limit::Limit| {
+            before.get(&limit.name).is_some_and(|old| **old != limit.identity)
+        };
+        self.limits.iter().filter(changed).map(|limit| limit.name.as_str())
+    }
+
     /// Things that are allowed but probably not meant, one line each.
     pub fn warnings(&self) -> &[String] {
         &self.warnings

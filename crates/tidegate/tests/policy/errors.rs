@@ -48,6 +48,12 @@ fn mistakes_in_a_limit() {
         ("rate: 1/s, match: {^user: }", "nothing to be matched against"),
         ("rate: 1/s, match: {user: ^''}", "never matches"),
         ("rate: 1/s, match: {ip: [10.0.0.0/8, ^10.0.0.0/33]}", "not an address or a CIDR range"),
+        ("rate: 1/s, match: {path: ^'/users/:id'}", "as `{name}`"),
+        ("rate: 1/s, match: {path: ^'/api/.*'}", "looks like a regular expression"),
+        ("rate: 1/s, match: {method: ^'GET,POST'}", "as a list"),
+        ("rate: 1/s, match: {host: ^'https://a.example'}", "the name alone"),
+        ("rate: 1/s, match: {header: {^x-a: b}}", "a name with a dot"),
+        ("rate: 1/s, fallback: {body: ^{a: 1}}", "in quotes"),
         ("rate: 1/s, match: {path: ^login}", "write `/login`"),
         ("rate: 1/s, match: {path: ^'/a?b=1'}", "match `query.NAME`"),
         ("rate: 1/s, match: {path: ^'/a/{b}.json'}", "whole segment"),
@@ -73,6 +79,7 @@ fn mistakes_in_the_file() {
         ("^", "the file is empty"),
         ("^# nothing yet\n", "the file is empty"),
         ("^limits:\n", "has no `limits`"),
+        ("limits: []\nallow: ^{}", "holds for every request"),
         ("^limit: []", "did you mean `limits`?"),
         ("limits: [{name: ^a}]", "has no `rate`"),
         ("limits:\n- {name: a, rate: 1/s}\n- {name: ^a, rate: 2/s}", "already a limit named `a`"),
@@ -111,6 +118,9 @@ fn every_problem_is_reported_at_once_and_logs_get_no_secret() {
     let policy = "attributes: {u: {from: a, table: {k-secret: x}}, ip: {from: b}}\nlimits: [{name: a, rate: 1}]";
     let error = policy.parse::<Policy>().unwrap_err();
     assert_eq!(error.to_string().lines().count(), 2);
+    assert!(
+        !self::error("attributes: {u: {from: a, table: {}, k-secret: x}}").contains("k-secret")
+    );
     assert!(!error.to_string().contains("k-secret"));
     assert!(error.report().contains("2 | limits: [{name: a, rate: 1}]"), "{}", error.report());
     assert!(

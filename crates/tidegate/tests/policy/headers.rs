@@ -115,6 +115,9 @@ fn a_preflight_skips_keyed_limits_and_a_page_can_read_a_refusal() {
             Some(remaining)
         );
     }
+    let with_credentials =
+        head("OPTIONS /", &[origin, ("access-control-request-method", "PUT"), ("cookie", "a=1")]);
+    assert_eq!(engine.check_http(&from_client(&with_credentials)).unwrap().status(), 403);
     let disguised =
         head("GET /", &[origin, ("access-control-request-method", "PUT"), ("x-user", "ann")]);
     let response = refusal(&engine, from_client(&disguised));

@@ -146,6 +146,8 @@ fn only_a_verified_unexpired_token_gives_claims() {
         ("junk", "a.b.c".to_owned()),
     ] {
         assert_eq!(limits_for(&engine, &token), [""; 0], "{what}");
+        let request = Request::new().with("header.authorization", format!("Bearer {token}"));
+        assert!(engine.explain(&request).unwrap().ignored[0].contains("not believed"), "{what}");
     }
 
     clock.advance(Duration::from_secs(60));

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use http::{Response, StatusCode};
 use serde::{
     Deserialize, Deserializer, Serialize, Serializer,
-    de::{Error, MapAccess, Visitor},
+    de::{Error, MapAccess, SeqAccess, Visitor},
 };
 use serde_json::value::RawValue;
 use tidegate::{Decision, Engine, Request, Verdict, http::error_response};
@@ -37,15 +37,39 @@ fn decide(engine: &Engine, body: &[u8]) -> Result<Response<Bytes>, String> {
         return Ok(response);
     }
 
-    let asked: Vec<Asked<'_>> = serde_json::from_str(body).map_err(unreadable)?;
-    if asked.len() > MAX_BATCH {
-        return Err(format!("An array can hold at most {MAX_BATCH} requests."));
-    }
-    let requests: Vec<Request<'_>> = asked.into_iter().map(|Asked(request)| request).collect();
+    let Batch(requests) = serde_json::from_str(body).map_err(unreadable)?;
     let decisions = engine
         .check_each(&requests)
         .map_err(|(index, error)| format!("At index {index}: {error}"))?;
     Ok(json::respond(200, &decisions.iter().map(Answer::from).collect::<Vec<_>>()))
+}
+
+struct Batch<'a>(Vec<Request<'a>>);
+
+impl<'de> Deserialize<'de> for Batch<'de> {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        input.deserialize_seq(Batch(Vec::new()))
+    }
+}
+
+impl<'de> Visitor<'de> for Batch<'de> {
+    type Value = Self;
+
+    fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("an array of requests")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<Self, A::Error> {
+        while let Some(Asked(request)) = items.next_element()? {
+            if self.0.len() == MAX_BATCH {
+                return Err(Error::custom(format_args!(
+                    "an array can hold at most {MAX_BATCH} requests"
+                )));
+            }
+            self.0.push(request);
+        }
+        Ok(self)
+    }
 }
 
 /// `{"attributes": {...}, "cost": 1}`, borrowed from the body.

@@ -49,22 +49,28 @@ fn remove_where(headers: &mut HeaderMap, unwanted: impl Fn(&str) -> bool) {
     names.into_iter().for_each(|name| drop(headers.remove(name)));
 }
 
+/// Done before a request is decided, or a client could show the limits a header that the backend
+/// never gets.
+pub(super) fn remove_named_by_connection(headers: &mut HeaderMap) {
+    // The first two say where a message goes and where it ends, which is never up to one hop. The
+    // others are dealt with by name.
+    let stays = |name: &str| {
+        ["host", "content-length", "transfer-encoding", "keep-alive", "te", "upgrade"]
+            .iter()
+            .any(|kept| name.eq_ignore_ascii_case(kept))
+    };
+    let named =
+        headers.get_all(header::CONNECTION).iter().flat_map(tokens).filter(|name| !stays(name));
+    let named: Vec<HeaderName> = named.filter_map(|name| name.parse().ok()).collect();
+    named.into_iter().for_each(|name| drop(headers.remove(name)));
+}
+
 fn remove_hop_by_hop(headers: &mut HeaderMap, keeps_websocket: bool) {
     if headers.remove(header::TRANSFER_ENCODING).is_some() {
         headers.remove(header::CONTENT_LENGTH);
     }
-    if let Entry::Occupied(connection) = headers.entry(header::CONNECTION) {
-        let named = connection
-            .iter()
-            .flat_map(tokens)
-            .filter(|name| !name.eq_ignore_ascii_case("keep-alive"));
-        let named: Vec<HeaderName> = named.filter_map(|name| name.parse().ok()).collect();
-        connection.remove();
-        // These two say where a message goes and where it ends, which is never up to one hop.
-        let removable =
-            named.into_iter().filter(|name| name != header::HOST && name != header::CONTENT_LENGTH);
-        removable.for_each(|name| drop(headers.remove(name)));
-    }
+    remove_named_by_connection(headers);
+    headers.remove(header::CONNECTION);
     remove_where(headers, |name| {
         matches!(
             name,
@@ -101,6 +107,8 @@ pub(super) fn prepare_request(
     }
     // We answer `Expect` ourselves. And only a trusted proxy may speak for someone else.
     remove_where(headers, |name| {
+        // CGI and its heirs read `_` as `-`.
+        let name = if name.contains('_') { &name.replace('_', "-") } else { name };
         name == "expect"
             || !is_trusted
                 && (name.starts_with("x-forwarded-") || matches!(name, "forwarded" | "x-real-ip"))

@@ -79,6 +79,7 @@ impl Proxy {
         }
         headers::check_host(&head)
             .map_err(|cause| error_response(StatusCode::BAD_REQUEST, cause))?;
+        headers::remove_named_by_connection(&mut head.headers);
         let request = HttpRequest::from_client(&head, caller.ip);
         let protocols = if headers::asks_for_websocket(&head) {
             Protocols::Http1

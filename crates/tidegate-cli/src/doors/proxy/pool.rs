@@ -18,13 +18,11 @@ use super::{
     bodies::{Download, LastProgress, Upload},
     headers,
 };
-use crate::net::{ConnectError, Protocols, Sender};
+use crate::net::{ConnectError, Protocols, STREAMS_PER_CONNECTION, Sender};
 
 const MAX_IDLE: usize = 1_024;
 /// After this a firewall may have forgotten the connection without telling either end.
 const MAX_IDLE_TIME: Duration = Duration::from_secs(60);
-/// The least that the HTTP/2 standard asks a server to allow. More get another connection.
-const STREAMS_PER_CONNECTION: usize = 100;
 
 #[derive(Default)]
 pub(super) struct Pool {

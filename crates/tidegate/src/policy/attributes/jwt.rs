@@ -154,13 +154,13 @@ impl Verifier {
     }
 
     pub(crate) fn claims(&self, authorization: &str, now: Micros) -> Option<Arc<Claims>> {
-        let (scheme, token) = authorization.trim().split_once(' ')?;
-        let token = scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())?;
+        let token = bearer(authorization)?;
         let keys = self.keys.load();
         let memory = &keys.verified[keys.hasher.hash_one(token) as usize % REMEMBERED_TOKENS];
         let remembered = memory.lock().clone().filter(|claims| *claims.token == *token);
         let claims = remembered.or_else(|| {
-            let claims = Arc::new(Claims { token: token.into(), json: self.verify(token, &keys)? });
+            let claims =
+                Arc::new(Claims { token: token.into(), json: self.verify(token, &keys).ok()? });
             if token.len() <= LONGEST_REMEMBERED_TOKEN {
                 *memory.lock() = Some(claims.clone());
             }
@@ -169,8 +169,26 @@ impl Verifier {
         claims.hold_at(now).then_some(claims)
     }
 
-    fn verify(&self, token: &str, keys: &KeySet) -> Option<Json> {
-        let header = jsonwebtoken::decode_header(token).ok()?;
+    /// Why a token gives no claims, for `explain`.
+    pub(crate) fn doubt(&self, authorization: &str, now: Micros) -> Option<String> {
+        let Some(token) = bearer(authorization) else {
+            return Some("it does not start with `Bearer `".to_owned());
+        };
+        match self.verify(token, &self.keys.load()) {
+            Ok(json) => (!Claims { token: token.into(), json }.hold_at(now))
+                .then(|| "it has expired, or is not yet valid".to_owned()),
+            Err(None) => Some("no key fits its algorithm and `kid`".to_owned()),
+            Err(Some(error)) => Some(error.to_string()),
+        }
+    }
+
+    /// Fails with `None` if no key suits the token.
+    fn verify(
+        &self,
+        token: &str,
+        keys: &KeySet,
+    ) -> Result<Json, Option<jsonwebtoken::errors::Error>> {
+        let header = jsonwebtoken::decode_header(token)?;
         let mut validation = Validation::new(header.alg);
         // Times are checked on every use, and on our clock.
         validation.validate_exp = false;
@@ -196,11 +214,20 @@ impl Verifier {
                 && key.algorithm.is_none_or(|algorithm| algorithm == header.alg)
                 && (key.id.is_none() || header.kid.is_none() || key.id == header.kid)
         };
-        let mut candidates = self.secret.iter().chain(&keys.published).filter(suits);
-        let verified =
-            candidates.find_map(|key| jsonwebtoken::decode(token, &key.key, &validation).ok());
-        verified.map(|token| token.claims)
+        let mut failure = None;
+        for key in self.secret.iter().chain(&keys.published).filter(suits) {
+            match jsonwebtoken::decode(token, &key.key, &validation) {
+                Ok(token) => return Ok(token.claims),
+                Err(error) => failure = Some(error),
+            }
+        }
+        Err(failure)
     }
+}
+
+fn bearer(authorization: &str) -> Option<&str> {
+    let (scheme, token) = authorization.trim().split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
 }
 
 impl Claims {

@@ -21,6 +21,7 @@ pub(crate) fn split_target(target: &str) -> (&str, &str) {
 /// Every distinct reading of a path, the usual one first. Letter case is kept.
 ///
 /// Backends differ in whether `%2F` separates segments, and in whether and when `..` is resolved.
+/// Some also take a backslash for a slash, or drop `;parameters` from a segment.
 pub(crate) fn readings(path: &str) -> SmallVec<[Cow<'_, str>; 1]> {
     if let Some(plain) = already_plain(path) {
         return smallvec![Cow::Borrowed(plain)];
@@ -31,8 +32,13 @@ pub(crate) fn readings(path: &str) -> SmallVec<[Cow<'_, str>; 1]> {
     let escaped: Vec<String> = segments.iter().map(|segment| segment.replace('/', "%2F")).collect();
     let slash_stays: Vec<&str> = escaped.iter().map(String::as_str).collect();
 
+    let backslash_splits: Vec<&str> =
+        slash_splits.iter().flat_map(|segment| segment.split('\\')).collect();
+    let no_parameters: Vec<&str> =
+        slash_splits.iter().filter_map(|segment| segment.split(';').next()).collect();
+
     let mut readings = SmallVec::new();
-    for segments in [slash_splits, slash_stays] {
+    for segments in [slash_splits, slash_stays, backslash_splits, no_parameters] {
         let merged = || segments.iter().copied().filter(|segment| !segment.is_empty());
         for segments in
             [resolve_dots(merged()), resolve_dots(segments.iter().copied()), merged().collect()]
@@ -52,7 +58,7 @@ pub(crate) fn normalise(path: &str) -> Cow<'_, str> {
 }
 
 fn already_plain(path: &str) -> Option<&str> {
-    let needs_work = |pair: &[u8]| matches!(pair, [b'/', b'/' | b'.'] | [_, b'%']);
+    let needs_work = |pair: &[u8]| matches!(pair, [b'/', b'/' | b'.'] | [_, b'%' | b';' | b'\\']);
     if !path.starts_with('/') || path.as_bytes().windows(2).any(needs_work) {
         return None;
     }
@@ -95,6 +101,8 @@ mod tests {
             ("/../../a", &["/a", "/../../a"]),
             ("/a/%2e%2E/b", &["/b", "/a/../b"]),
             ("/a//../b", &["/b", "/a/b", "/a/../b"]),
+            ("/a/..;/b;v=1", &["/a/..;/b;v=1", "/b", "/a/../b"]),
+            (r"/a/..\b", &[r"/a/..\b", "/b", "/a/../b"]),
             ("/a%2fb", &["/a/b", "/a%2Fb"]),
             ("/a/..%2Fb", &["/b", "/a/../b", "/a/..%2Fb"]),
         ] {

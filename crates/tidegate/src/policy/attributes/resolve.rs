@@ -126,7 +126,7 @@ impl<'a, S: Source> Resolver<'a, S> {
             Derivation::Cookie(name) => self.field("header.cookie", name, cookies),
             Derivation::Claim(claim) => self.claim(claim),
             Derivation::Defined { from, table, default } => {
-                let found = first_present(view, from, table.as_ref());
+                let found = first_present(self.attributes, view, from, table.as_ref());
                 return Ok(found.or_else(|| Value::text(default.as_deref()?).map(Found::from)));
             }
         };
@@ -165,6 +165,7 @@ impl<'a, S: Source> Resolver<'a, S> {
 
 #[inline]
 fn first_present<'a>(
+    attributes: &Attributes,
     view: &View<'a>,
     from: &[Read],
     table: Option<&'a Table>,
@@ -175,7 +176,11 @@ fn first_present<'a>(
         // A table's answer is one identity, whichever source led to it.
         return Value::text(table.get(&found.value)?).map(Found::from);
     }
-    let origin = found.origin.wrapping_mul(257).wrapping_add(nth as u64);
+    // By name and not by position, so that adding a source to the list refills no other's counters.
+    let name = if nth == 0 { "" } else { attributes.name(&from[nth]) };
+    let origin = name
+        .bytes()
+        .fold(found.origin, |mixed, byte| mixed.wrapping_mul(257).wrapping_add(byte.into()));
     let value = match &view.values[from[nth].position] {
         Some(stored) => stored.value.clone(),
         None => found.into_owned().value.into_owned(),

@@ -13,6 +13,7 @@ use super::{
 pub(crate) struct Table {
     by_text: HashMap<Box<str>, Box<str>>,
     by_network: Networks<Box<str>>,
+    pub(crate) has_header: bool,
 }
 
 /// The same key already maps to something else.
@@ -42,27 +43,38 @@ impl Table {
         .map(|value| &**value)
     }
 
-    /// Reads two columns as a spreadsheet or a person saves them. `names` are the attributes
-    /// involved, which a header row may use. Errors name a line and never a key, which may be secret.
+    /// Reads two columns as a spreadsheet or a person saves them. `names` are the attribute
+    /// and its sources, which a header row may use. Errors name a line and never a key, which may
+    /// be secret.
     pub(crate) fn from_csv(text: &str, form: Form, names: &[&str]) -> Result<Self, String> {
         let mut table = Self::default();
-        let mut past_titles = false;
+        let (mut title, mut has_begun, mut is_swapped) = (None, false, false);
+        let incomplete = |line| format!("line {line} needs both a key and a value");
         for row in rows(text, delimiter(text)) {
             let row = row.map_err(|error| error.to_string())?;
             let line = row.position().map_or(0, csv::Position::line);
             match cells(&row)[..] {
                 [] => {}
-                [_] if !past_titles => {}
-                [key, value] if !past_titles && is_header([key, value], names) => {
-                    past_titles = true
+                [.., last] if last.contains(['\n', '\r']) => {
+                    return Err(format!("line {line} opens a quote that it does not close"));
                 }
-                [key, value] => {
-                    past_titles = true;
+                [_] if !has_begun => title = title.or(Some(line)),
+                [_] => return Err(incomplete(line)),
+                [first, second] if !has_begun && is_header([first, second], names) => {
+                    is_swapped = names_one_of(first, &names[..1])
+                        && !names_one_of(second, &names[..1])
+                        && is_header([second, first], names);
+                    (title, has_begun, table.has_header) = (None, true, true);
+                }
+                [first, second] => {
+                    // With no header below it, a "title" is more likely a row that was mistyped.
+                    title.map_or(Ok(()), |line| Err(incomplete(line)))?;
+                    has_begun = true;
+                    let (key, value) = if is_swapped { (second, first) } else { (first, second) };
                     table.insert(form, key, value).map_err(|Conflict| {
                         format!("line {line} gives another value for a key of an earlier line")
                     })?;
                 }
-                [_] => return Err(format!("line {line} has one cell; it needs a key and a value")),
                 ref more => {
                     let found = more.len();
                     return Err(format!(
@@ -71,10 +83,14 @@ impl Table {
                 }
             }
         }
-        if !past_titles {
+        if !has_begun {
             return Err("no line has a key and a value, separated by a comma".to_owned());
         }
         Ok(table)
+    }
+
+    pub(crate) fn values(&self) -> impl ExactSizeIterator<Item = &str> {
+        self.by_text.values().map(|value| &**value)
     }
 }
 
@@ -87,7 +103,8 @@ fn rows(text: &str, delimiter: u8) -> csv::StringRecordsIntoIter<&[u8]> {
 /// Spreadsheets pad rows with empty cells on either side.
 fn cells(row: &csv::StringRecord) -> Vec<&str> {
     let cells: Vec<&str> = row.iter().filter(|cell| !cell.is_empty()).collect();
-    let is_comment = cells.first().is_some_and(|cell| *cell == "#" || cell.starts_with("# "));
+    let is_comment =
+        cells.first().is_some_and(|cell| cell.starts_with('#') || cell.starts_with("sep="));
     if is_comment { Vec::new() } else { cells }
 }
 
@@ -103,24 +120,24 @@ fn delimiter(text: &str) -> u8 {
 /// A header row read as data would make a word like `key` a valid API key, so this matters.
 fn is_header([key, value]: [&str; 2], names: &[&str]) -> bool {
     const KEY_COLUMNS: &[&str] = &[
-        "key", "apikey", "token", "from", "id", "name", "user", "userid", "username", "ip", "cidr",
+        "key", "apikey", "token", "secret", "from", "id", "name", "user", "userid", "username",
+        "ip", "cidr",
     ];
+    let last_word = key.rsplit_once(' ').map_or(key, |(_, last)| last);
+    let heads_the_keys =
+        names_one_of(key, names) || names_one_of(last_word, KEY_COLUMNS) || key.ends_with("_id");
+    // `user` is a likely value as well as a likely heading, but only a key has digits in it.
+    let heads_the_values = names_one_of(value, names) || names_one_of(value, &["value"]);
+    heads_the_keys || heads_the_values && !key.contains(|c: char| c.is_ascii_digit())
+}
+
+/// `API key` names `header.x-api-key`.
+fn names_one_of(cell: &str, names: &[&str]) -> bool {
     let letters = |text: &str| text.replace(|c: char| !c.is_alphanumeric(), "").to_lowercase();
-    let is_attribute = |cell: &str| {
-        names.iter().any(|name| {
-            let short = name.rsplit('.').next().unwrap_or(name);
-            [name, short, short.trim_start_matches("x-")].map(letters).contains(&letters(cell))
-        })
-    };
-    // `user` is a likely value as well as a likely heading, so the first cell has to agree: keys
-    // have digits or punctuation in them where headings have words.
-    let names_a_key = is_attribute(key) || KEY_COLUMNS.contains(&letters(key).as_str());
-    let ends_like_a_heading = key
-        .rsplit([' ', '_'])
-        .next()
-        .map(letters)
-        .is_some_and(|last| KEY_COLUMNS.contains(&last.as_str()));
-    names_a_key || ends_like_a_heading && is_attribute(value)
+    names.iter().any(|name| {
+        let short = name.rsplit('.').next().unwrap_or(name);
+        [name, short, short.trim_start_matches("x-")].map(letters).contains(&letters(cell))
+    })
 }
 
 #[cfg(test)]
@@ -143,6 +160,9 @@ mod tests {
             "X-API-Key;User\nk-1;ann\nk-2;bo\n;\n",
             "sep=;\nAPI key;Customer\nk-1;ann\nk-2;bo",
             "Our keys,,\n,,\nPartner Key,USER,\n k-1 , ann ,\n\n\"k-2\",\"bo\",\n",
+            "Credential,User\nk-1,ann\nk-2,bo",
+            "Customer Key,Customer\nk-1,ann\n#k-3,gone\nk-2,bo",
+            "user,api_key\nann,k-1\nbo,k-2",
             "# keys, by owner\n\tk-1\tann\n\tk-2\tbo\n\tk-2\tbo\n",
         ] {
             assert_eq!(read(text).unwrap(), ["k-1=ann", "k-2=bo"], "{text:?}");
@@ -159,7 +179,9 @@ mod tests {
     fn mistakes_name_the_line_and_not_the_key() {
         for (text, error) in [
             ("k-1,ann\nk-1,bo", "line 2 gives another value for a key of an earlier line"),
-            ("k-1,ann\nk-2", "line 2 has one cell; it needs a key and a value"),
+            ("k-1,ann\nk-2", "line 2 needs both a key and a value"),
+            ("k-1;ann\nk-2,bo\nk-3,cy", "line 1 needs both a key and a value"),
+            ("k-1,\"ann\nk-2,bo", "line 1 opens a quote that it does not close"),
             ("k-1,ann,paid", "line 1 has 3 cells; keep only a key and a value"),
             ("", "no line has a key and a value, separated by a comma"),
         ] {

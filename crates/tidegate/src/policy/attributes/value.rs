@@ -111,10 +111,13 @@ impl Form {
 }
 
 fn without_port(host: &str) -> &str {
-    let name = match host.rsplit_once(':') {
-        // A bare IPv6 address has colons of its own.
-        Some((name, _)) if name.ends_with(']') || !name.contains(':') => name,
-        _ => host,
+    let name = match host.split_inclusive(']').next().filter(|_| host.starts_with('[')) {
+        Some(bracketed) => bracketed,
+        None => host
+            .split(':')
+            .next()
+            .filter(|_| host.parse::<std::net::Ipv6Addr>().is_err())
+            .unwrap_or(host),
     };
     name.strip_suffix('.').unwrap_or(name)
 }

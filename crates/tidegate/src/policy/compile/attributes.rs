@@ -79,6 +79,25 @@ impl Compiler<'_> {
         self.attributes.list[read.position].form
     }
 
+    /// Whether a client can change an attribute and still have the same key. What the caller names,
+    /// or a token's issuer signs, is not the client's to change.
+    pub(super) fn client_can_vary(&self, read: &Read, key: &[Read]) -> bool {
+        let mut varies = Vec::new();
+        for (position, Attribute { name, derivation, .. }) in
+            self.attributes.list[..=read.position].iter().enumerate()
+        {
+            varies.push(match derivation {
+                _ if key.iter().any(|part| part.position == position) => false,
+                Derivation::Defined { from, .. } => {
+                    from.iter().any(|source| varies[source.position])
+                }
+                Derivation::Claim(_) => false,
+                _ => PLAIN.contains(&name.as_str()) || family(name).is_some(),
+            });
+        }
+        varies[read.position]
+    }
+
     /// Definitions that nothing reads are checked too, but cost a request nothing.
     pub(super) fn check_unread_attributes(&mut self) {
         let (read, from_callers) = (self.attributes.list.len(), self.names.from_callers.len());

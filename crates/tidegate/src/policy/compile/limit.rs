@@ -1,7 +1,7 @@
 //! Builds one limit: its numbers, overrides and fallback.
 
 use jiff::tz::TimeZone;
-use tidegate_core::{Algorithm, Quota, Rate};
+use tidegate_core::{Algorithm, Quota, Rate, State};
 
 use super::{Compiler, is_header_name, matcher::Scope};
 use crate::{
@@ -28,7 +28,8 @@ impl Compiler<'_> {
         let scope = Scope::of_limit(spec);
         let selects =
             spec.selects.as_ref().map(|list| self.selection(list, &scope)).unwrap_or_default();
-        let except = spec.except.as_ref().map(|list| self.any_of(list, &scope)).unwrap_or_default();
+        let except =
+            spec.except.as_ref().map(|list| self.exception(list, &scope)).unwrap_or_default();
         let key = self.key(spec, &scope);
         let cost = self.cost(spec.cost.as_ref(), &scope);
         let fallback = spec.fallback.as_ref().and_then(|spec| self.accept(fallback(spec)));
@@ -43,7 +44,29 @@ impl Compiler<'_> {
             tiers.extend(numbers);
         }
 
+        let never_fits = |cost| {
+            tiers
+                .iter()
+                .all(|tier| tier.rule.capacity() > 0 && !tier.rule.fits(&State::default(), 0, cost))
+        };
+        if let (Cost::Fixed(cost), Some(written)) = (&cost, &spec.cost)
+            && !tiers.is_empty()
+            && never_fits(*cost)
+        {
+            self.warnings.push(
+                written
+                    .problem("this cost never fits, so every request is refused")
+                    .fix("raise `burst` or the rate"),
+            );
+        }
+        let numbered = overrides.iter().filter(|special| special.tier.is_some());
+        let mut conditions =
+            numbered.flat_map(|special| &special.selects.matchers).flat_map(|matcher| &matcher.0);
+        let client_picks_tier =
+            conditions.any(|condition| self.client_can_vary(&condition.read, &key));
+
         Some(Limit {
+            counts_each_tier: client_picks_tier && tiers.first()?.rule.is_bucket(),
             identity: self.identity(&spec.name, &key, &tiers.first()?.quota),
             name: spec.name.to_string(),
             selects,
@@ -120,7 +143,10 @@ fn algorithm(written: &At<String>) -> Result<Algorithm, Problem> {
 fn timezone(written: &At<String>) -> Result<TimeZone, Problem> {
     TimeZone::get(written).map_err(|_| {
         let names: Vec<_> = jiff::tz::db().available().collect();
-        let meant = crate::document::closest(written, names.iter().map(|name| name.as_str()));
+        let meant = crate::document::closest(
+            written,
+            names.iter().map(|name| name.as_str()).filter(|name| name.contains('/')),
+        );
         written.problem(format!("unknown time zone `{}`", written.value)).fix(match meant {
             Some(meant) => format!("did you mean `{meant}`?"),
             None => "use an IANA name such as `America/New_York`".to_owned(),

@@ -9,7 +9,7 @@ use crate::{
     document::{At, OneOrMany, Problem},
     policy::{
         PolicySpec,
-        attributes::{Capture, address::parse_network, value::Form},
+        attributes::{Capture, Derivation, Read, address::parse_network, value::Form},
         matching::{AnyOf, Condition, Matcher, Pattern, Test, list_some},
         spec::{LimitSpec, MatcherSpec, RegexSpec, TextOr},
     },
@@ -52,8 +52,20 @@ impl Scope {
 }
 
 impl Compiler<'_> {
-    pub(super) fn any_of(&mut self, spec: &OneOrMany<MatcherSpec>, scope: &Scope) -> AnyOf {
+    fn any_of(&mut self, spec: &OneOrMany<MatcherSpec>, scope: &Scope) -> AnyOf {
         AnyOf::new(spec.items.iter().map(|matcher| self.matcher(matcher, scope)).collect())
+    }
+
+    /// For `allow`, `deny` and `except`, where `{}` looks like nothing and would mean everything.
+    pub(super) fn exception(&mut self, spec: &OneOrMany<MatcherSpec>, scope: &Scope) -> AnyOf {
+        for empty in spec.items.iter().filter(|matcher| matcher.0.is_empty()) {
+            self.problems.push(
+                empty
+                    .problem("`{}` holds for every request")
+                    .fix("remove it, or say what to match"),
+            );
+        }
+        self.any_of(spec, scope)
     }
 
     /// For `match`, where having no matcher at all would be read as "every request".
@@ -83,10 +95,30 @@ impl Compiler<'_> {
                 let added = self.add_to_test(&mut test, form, value);
                 words.extend(self.accept(added));
             }
+            self.check_is_in_table(&read, &test, name);
             let wording = format!("{} is {}", name.value, list_some(words.into_iter(), " or "));
             Condition { read, test, wording }
         };
         Matcher(spec.0.iter().map(condition).collect())
+    }
+
+    /// A table may lack a value for now, so only a near miss is worth a warning.
+    fn check_is_in_table(&mut self, read: &Read, test: &Test, at: &At<String>) {
+        let Derivation::Defined { table: Some(table), default, .. } =
+            &self.attributes.list[read.position].derivation
+        else {
+            return;
+        };
+        let values = || table.values().take(1_000).chain(default.as_deref());
+        for wanted in
+            test.exact.iter().take(10).filter(|wanted| values().all(|value| value != &***wanted))
+        {
+            if let Some(meant) = values().find(|value| value.eq_ignore_ascii_case(wanted)) {
+                let warning =
+                    at.problem(format!("the table of `{}` never gives `{wanted}`", at.value));
+                self.warnings.push(warning.fix(format!("did you mean `{meant}`?")));
+            }
+        }
     }
 
     /// Returns the value in words.
@@ -100,7 +132,11 @@ impl Compiler<'_> {
             TextOr::Text(text) => text,
             TextOr::Retyped => self.document.text().get(value.span.clone()).unwrap_or_default(),
             TextOr::Map(RegexSpec { regex }) => {
-                let built = RegexBuilder::new(regex).case_insensitive(form.ignores_case()).build();
+                // A decoded `%0A` must not get a path past `.*`.
+                let built = RegexBuilder::new(regex)
+                    .case_insensitive(form.ignores_case())
+                    .dot_matches_new_line(true)
+                    .build();
                 test.regexes.push(built.map_err(|error| {
                     let error = error.to_string();
                     let cause =
@@ -120,6 +156,26 @@ impl Compiler<'_> {
             _ if text == "*" => {
                 test.any_value = true;
                 return Ok("present".to_owned());
+            }
+            _ if form.ignores_case() && (text.starts_with('^') || text.contains("/.*")) => {
+                return Err(value
+                    .problem("this looks like a regular expression")
+                    .fix(format!("write `{{regex: '{text}'}}`, or use a plain `*`")));
+            }
+            Form::Path if text.contains("/:") => {
+                return Err(value
+                    .problem("`:name` would match only itself")
+                    .fix("write a segment as `{name}`, or a real colon as `%3A`"));
+            }
+            Form::Method if text.contains([',', '|', ' ']) => {
+                return Err(value
+                    .problem("this is not one method")
+                    .fix("write several as a list, such as `[GET, POST]`"));
+            }
+            Form::Host if text.contains(['/', ',', ' ']) => {
+                return Err(value
+                    .problem("this is not a host")
+                    .fix("write the name alone, such as `api.example.com`"));
             }
             Form::Path if text.contains('?') => {
                 return Err(value

@@ -91,7 +91,7 @@ impl Compiler<'_> {
     }
 
     fn gate(&mut self, spec: Option<&OneOrMany<super::spec::MatcherSpec>>) -> AnyOf {
-        spec.map(|spec| self.any_of(spec, &Scope::default())).unwrap_or_default()
+        spec.map(|spec| self.exception(spec, &Scope::default())).unwrap_or_default()
     }
 
     /// Reads a file that the policy names, and remembers that it depends on it.

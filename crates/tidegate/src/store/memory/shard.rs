@@ -159,11 +159,18 @@ impl Shard {
         }
     }
 
-    /// Gives memory back if a quarter of the counters or more are idle.
+    /// Gives memory back if a quarter of it or more is held by idle counters.
     pub(super) fn sweep(&mut self, shared: &Shared) {
         let rules = shared.rules.read();
         let live = self.count_live(&rules);
-        if 4 * live <= 3 * self.len() {
+        let is_large_and_idle = |slot: &Slot| {
+            inspect(slot, &self.spilled, &rules, |rule, state| {
+                state.heap_bytes() > self.table.bytes() / 4 && rule.is_idle(state, self.now)
+            })
+        };
+        if 4 * live <= 3 * self.len()
+            || !self.spilled.is_empty() && self.table.iter().any(is_large_and_idle)
+        {
             let booked = self.table.bytes();
             self.rebuild(shared, &rules, live);
             shared.budget.settle_table(booked, self.table.bytes());
@@ -193,16 +200,16 @@ impl Shard {
         shared.budget.settle_history(old.iter().map(|(_, state)| state.heap_bytes()).sum(), 0);
     }
 
-    /// Drops the counter that matters least among a few: an idle one, else one seen only once,
-    /// else the one with the smallest share of its limit used. A flood of one-hit keys therefore
-    /// evicts itself.
+    /// Drops the counter that matters least among a few. In use beats idle, exhausted beats not, seen
+    /// again beats seen once, and then the share of the limit used decides. A flood of one-hit
+    /// keys therefore evicts itself.
     fn evict(&mut self, shared: &Shared, rules: &RuleLookup<'_>, near: usize) {
         let weigh = |slot: &Slot| {
             inspect(slot, &self.spilled, rules, |rule, state| {
                 let used = rule.used(state, self.now);
                 let share = used as f32 / rule.capacity().max(1) as f32;
                 // Floats that are not negative sort as their bits do.
-                (used > 0, slot.was_seen_again(), share.to_bits())
+                (used > 0, used >= rule.capacity(), slot.was_seen_again(), share.to_bits())
             })
         };
         let sample = self.table.iter_from(near).take(SAMPLE).map(|(at, slot)| (weigh(slot), at));
