@@ -3,6 +3,7 @@
 mod engine;
 mod limiter;
 mod measure;
+mod on_redis;
 
 use std::{alloc::System, process::ExitCode};
 
@@ -11,8 +12,12 @@ use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 #[global_allocator]
 static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
-const BENCHMARKS: &[(&str, fn())] =
-    &[("limiter", limiter::run), ("algorithms", limiter::algorithms), ("engine", engine::run)];
+const BENCHMARKS: &[(&str, fn())] = &[
+    ("limiter", limiter::run),
+    ("algorithms", limiter::algorithms),
+    ("engine", engine::run),
+    ("redis", on_redis::run),
+];
 
 fn main() -> ExitCode {
     let wanted: Vec<String> = std::env::args().skip(1).collect();

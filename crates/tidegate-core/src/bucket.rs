@@ -7,7 +7,7 @@
 
 use std::num::NonZeroU64;
 
-use crate::{Micros, Rate, Retry, div_ceil, div_floor, gcd, wide_mul};
+use crate::{MAX_COUNT, MAX_PERIOD, Micros, Retry, Terms, div_ceil, div_floor, gcd, wide_mul};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Bucket {
@@ -19,29 +19,64 @@ pub(crate) struct Bucket {
 }
 
 impl Bucket {
+    /// `count` tokens arrive every `period`.
     pub(crate) fn new(
-        rate: Rate,
+        (count, period): (u128, u128),
         burst: u64,
         queue: Option<u64>,
         max_wait: Option<Micros>,
     ) -> Self {
-        let (count, period) = rate.whole();
-        let common = gcd(count.into(), period.get().into()) as u64;
-        let drops_per_token = NonZeroU64::new(period.get() / common).unwrap_or(NonZeroU64::MIN);
-        let Some(drops_per_micro) = NonZeroU64::new(count / common) else {
+        if count == 0 {
             // A rate of zero refuses everything, whatever its burst or queue.
             return Self {
                 drops_per_micro: NonZeroU64::MIN,
-                drops_per_token,
+                drops_per_token: NonZeroU64::MIN,
                 burst: 0,
                 ceiling: 0,
             };
-        };
-        let by_queue = queue.map(|queue| wide_mul(queue, drops_per_token.get()));
+        }
+        let common = gcd(count, period);
+        let (count, period) = (count / common, period / common);
+        // Only a share of an extreme rate can be out of bounds. It is rounded down.
+        let excess = count.div_ceil(MAX_COUNT.into()).max(period.div_ceil(MAX_PERIOD.into()));
+        let at_least_one = |number: u128| NonZeroU64::new(number as u64).unwrap_or(NonZeroU64::MIN);
+        let (drops_per_micro, drops_per_token) =
+            (at_least_one(count / excess), at_least_one(period.div_ceil(excess)));
+
+        let tokens = |tokens| wide_mul(tokens, drops_per_token.get());
         let by_wait = max_wait.map(|wait| wide_mul(wait, drops_per_micro.get()));
-        let debt = by_queue.into_iter().chain(by_wait).min().unwrap_or(0);
-        let ceiling = wide_mul(burst, drops_per_token.get()) + debt;
-        Self { drops_per_micro, drops_per_token, burst, ceiling }
+        let debt = queue.map(tokens).into_iter().chain(by_wait).min().unwrap_or(0);
+        Self {
+            drops_per_micro,
+            drops_per_token,
+            burst,
+            ceiling: tokens(burst) + debt.min(tokens(MAX_COUNT)),
+        }
+    }
+
+    pub(crate) fn terms(&self) -> Terms {
+        let (tokens, micros) = (self.drops_per_micro.get(), self.drops_per_token.get());
+        let ceiling = (
+            div_floor(self.ceiling, self.drops_per_token),
+            (self.ceiling % u128::from(micros)) as u64,
+        );
+        Terms::Bucket { tokens, micros, burst: self.burst, ceiling }
+    }
+
+    pub(crate) fn full_at(&self, at: Micros, (whole, parts): (u64, u64)) -> u128 {
+        self.clock(at) + self.drops(whole) + u128::from(parts)
+    }
+
+    /// Gives back what has not come back by itself since `charged_at`.
+    pub(crate) fn refund(
+        &self,
+        full_at: u128,
+        now: Micros,
+        amount: u64,
+        charged_at: Micros,
+    ) -> u128 {
+        let owed = self.drops(amount).saturating_sub(self.clock(now.saturating_sub(charged_at)));
+        full_at - owed.min(self.missing(full_at, now))
     }
 
     #[inline]
@@ -89,6 +124,9 @@ impl Bucket {
     /// Use is capped at the new burst. Debt stands for requests that are still waiting, so it is
     /// kept as far as the new queue allows.
     pub(crate) fn adopt(&self, old: &Self, full_at: u128, now: Micros) -> u128 {
+        if (Self { ceiling: self.ceiling, ..*old }) == *self {
+            return full_at;
+        }
         let convert = |drops: u128| {
             let tokens = div_floor(drops, old.drops_per_token);
             let part = (drops % u128::from(old.drops_per_token.get())) as u64;

@@ -27,6 +27,7 @@ mod quota;
 mod rate;
 mod rule;
 mod state;
+mod terms;
 mod window;
 
 pub use outcome::{Outcome, Retry};
@@ -34,6 +35,7 @@ pub use quota::{Algorithm, Quota, QuotaError};
 pub use rate::{Rate, RateError, parse_count};
 pub use rule::Rule;
 pub use state::State;
+pub use terms::Terms;
 pub use window::History;
 
 /// A length of time, or an instant counted from the Unix epoch, in microseconds.

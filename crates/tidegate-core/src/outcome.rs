@@ -1,6 +1,6 @@
 //! What one counter says about one request.
 
-use crate::{Micros, bucket::BucketOutcome, window::WindowOutcome};
+use crate::{Micros, bucket::BucketOutcome};
 
 /// When a request that did not fit would fit. Ordered from the shortest wait to the longest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -13,21 +13,46 @@ pub enum Retry {
 
 /// A counter's answer. Waits are counted from the time of the decision, and round up.
 #[derive(Clone, Copy, Debug)]
-pub struct Outcome(pub(crate) Figures);
+pub struct Outcome(pub(crate) Answer);
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Figures {
+pub(crate) enum Answer {
     Bucket(BucketOutcome),
-    Window(WindowOutcome),
+    Worked(Figures),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Figures {
+    pub(crate) capacity: u64,
+    pub(crate) retry: Option<Retry>,
+    pub(crate) remaining: u64,
+    pub(crate) delay: Micros,
+    pub(crate) more_after: Micros,
+    pub(crate) reset_after: Micros,
 }
 
 impl Outcome {
+    /// One shard's outcome, speaking for a limit of `capacity` whose other shards stand as it does.
+    #[must_use]
+    pub fn for_whole(&self, capacity: u64) -> Self {
+        let remaining =
+            crate::wide_mul(self.remaining(), capacity) / u128::from(self.capacity().max(1));
+        Self(Answer::Worked(Figures {
+            capacity,
+            retry: self.retry(),
+            remaining: remaining as u64,
+            delay: self.delay(),
+            more_after: self.more_after(),
+            reset_after: self.reset_after(),
+        }))
+    }
+
     /// Whether the request fitted.
     #[inline]
     pub fn fits(&self) -> bool {
         match &self.0 {
-            Figures::Bucket(bucket) => bucket.refused.is_none(),
-            Figures::Window(window) => window.retry.is_none(),
+            Answer::Bucket(bucket) => bucket.refused.is_none(),
+            Answer::Worked(figures) => figures.retry.is_none(),
         }
     }
 
@@ -35,8 +60,8 @@ impl Outcome {
     #[inline]
     pub fn retry(&self) -> Option<Retry> {
         match &self.0 {
-            Figures::Bucket(bucket) => bucket.retry(),
-            Figures::Window(window) => window.retry,
+            Answer::Bucket(bucket) => bucket.retry(),
+            Answer::Worked(figures) => figures.retry,
         }
     }
 
@@ -44,8 +69,8 @@ impl Outcome {
     #[inline]
     pub fn capacity(&self) -> u64 {
         match &self.0 {
-            Figures::Bucket(bucket) => bucket.bucket.burst,
-            Figures::Window(window) => window.limit,
+            Answer::Bucket(bucket) => bucket.bucket.burst,
+            Answer::Worked(figures) => figures.capacity,
         }
     }
 
@@ -53,8 +78,8 @@ impl Outcome {
     #[inline]
     pub fn remaining(&self) -> u64 {
         match &self.0 {
-            Figures::Bucket(bucket) => bucket.remaining(),
-            Figures::Window(window) => window.remaining,
+            Answer::Bucket(bucket) => bucket.remaining(),
+            Answer::Worked(figures) => figures.remaining,
         }
     }
 
@@ -62,24 +87,24 @@ impl Outcome {
     #[inline]
     pub fn delay(&self) -> Micros {
         match &self.0 {
-            Figures::Bucket(bucket) => bucket.until_it_holds(0),
-            Figures::Window(_) => 0,
+            Answer::Bucket(bucket) => bucket.until_it_holds(0),
+            Answer::Worked(figures) => figures.delay,
         }
     }
 
     /// How long until [`remaining`](Self::remaining) grows; zero if the counter is whole.
     pub fn more_after(&self) -> Micros {
         match &self.0 {
-            Figures::Bucket(bucket) => bucket.until_it_holds(bucket.remaining() + 1),
-            Figures::Window(window) => window.more_after,
+            Answer::Bucket(bucket) => bucket.until_it_holds(bucket.remaining() + 1),
+            Answer::Worked(figures) => figures.more_after,
         }
     }
 
     /// How long until the counter is whole again.
     pub fn reset_after(&self) -> Micros {
         match &self.0 {
-            Figures::Bucket(bucket) => bucket.until_it_holds(u64::MAX),
-            Figures::Window(window) => window.reset_after,
+            Answer::Bucket(bucket) => bucket.until_it_holds(u64::MAX),
+            Answer::Worked(figures) => figures.reset_after,
         }
     }
 }

@@ -8,6 +8,7 @@ use crate::{
     DAY, MAX_COUNT, MAX_PERIOD, Micros, Rate, Rule, SECOND,
     bucket::Bucket,
     rule::Kind,
+    wide_mul,
     window::{FixedWindow, SlidingLog, SlidingWindow, Span, Window},
 };
 
@@ -101,7 +102,7 @@ impl QuotaError {
 impl From<Rate> for Rule {
     /// The rate with every default, which always work together.
     fn from(rate: Rate) -> Self {
-        Quota::new(rate).build()
+        Quota::new(rate).scaled(1, 1, |whole| whole)
     }
 }
 
@@ -146,13 +147,33 @@ impl Quota {
     pub fn rule(&self) -> Result<Rule, QuotaError> {
         self.check_fit()?;
         self.check_ranges()?;
-        Ok(self.build())
+        Ok(self.scaled(1, 1, |whole| whole))
     }
 
-    fn build(&self) -> Rule {
+    /// The rule for one of `nodes` that each enforce their share alone, with `headroom` millionths
+    /// added. A share is rounded down, but not to nothing. The quota must be valid.
+    pub fn node_share(&self, nodes: u64, headroom: u64) -> Rule {
+        let (times, over) = (1_000_000 + headroom, 1_000_000 * nodes.max(1));
+        let share =
+            |whole: u64| (wide_mul(whole, times) / u128::from(over)).min(MAX_COUNT.into()) as u64;
+        self.scaled(times, over, |whole| share(whole).max(whole.min(1)))
+    }
+
+    /// The rule for shard number `index` of `shards`. The shards sum to the whole. The quota must be
+    /// valid.
+    pub fn shard(&self, index: u64, shards: u64) -> Rule {
+        self.scaled(1, shards, |whole| whole / shards + u64::from(index < whole % shards))
+    }
+
+    /// With the rate multiplied by `times / over`, and whole numbers cut down by `part`.
+    fn scaled(&self, times: u64, over: u64, part: impl Fn(u64) -> u64) -> Rule {
         let Self { rate, queue, .. } = *self;
-        let bucket = |burst| Kind::Bucket(Bucket::new(rate, burst, queue, self.max_wait()));
-        let window = |span| Kind::Window(Window { limit: rate.count(), span });
+        let (count, period) = rate.whole();
+        let refill = (wide_mul(count, times), wide_mul(period.get(), over));
+        let bucket = |burst| {
+            Kind::Bucket(Bucket::new(refill, part(burst), queue.map(&part), self.max_wait()))
+        };
+        let window = |span| Kind::Window(Window { limit: part(rate.count()), span });
         Rule(match self.algorithm() {
             Algorithm::TokenBucket => bucket(self.burst.unwrap_or(rate.count())),
             Algorithm::LeakyBucket => bucket(1),

@@ -1,6 +1,6 @@
 //! One interface over the five algorithms.
 
-use crate::{Micros, Outcome, State, bucket::Bucket, outcome::Figures, window::Window};
+use crate::{Micros, Outcome, State, bucket::Bucket, outcome::Answer, window::Window};
 
 /// A checked [`Quota`](crate::Quota), ready to decide with.
 ///
@@ -58,8 +58,8 @@ impl Rule {
     pub fn outcome(&self, state: &State, now: Micros, refused: Option<u64>) -> Outcome {
         let refused = refused.map(|cost| cost.max(1));
         Outcome(match &self.0 {
-            Kind::Bucket(bucket) => Figures::Bucket(bucket.outcome(state.word(), now, refused)),
-            Kind::Window(window) => Figures::Window(window.outcome(state, now, refused)),
+            Kind::Bucket(bucket) => Answer::Bucket(bucket.outcome(state.word(), now, refused)),
+            Kind::Window(window) => Answer::Worked(window.outcome(state, now, refused)),
         })
     }
 
@@ -78,6 +78,25 @@ impl Rule {
             self.charge(state, now, cost, may_grow);
         }
         self.outcome(state, now, (!fits).then_some(cost))
+    }
+
+    /// Names the charge just made, for [`refund`](Self::refund).
+    pub fn receipt(&self, state: &State, now: Micros) -> Micros {
+        match &self.0 {
+            Kind::Bucket(_) => now,
+            Kind::Window(_) => Window::newest(state),
+        }
+    }
+
+    /// Gives back up to `amount` of a charge, as far as that cannot admit too much: to a window only
+    /// while the charge still counts, and to a bucket only what has not been refilled since.
+    pub fn refund(&self, state: &mut State, now: Micros, amount: u64, receipt: Micros) {
+        match &self.0 {
+            Kind::Bucket(bucket) => {
+                *state = State::Word(bucket.refund(state.word(), now, amount, receipt))
+            }
+            Kind::Window(window) => window.refund(state, amount, receipt),
+        }
     }
 
     /// Whether it is one of the two buckets.

@@ -84,7 +84,7 @@ impl Model {
         debt <= 0
             || algorithm.is_bucket()
                 && (queue.is_some() || max_wait.is_some())
-                && queue.is_none_or(|queue| debt <= queue as i128 * period as i128)
+                && debt <= queue.unwrap_or(MAX_COUNT) as i128 * period as i128
                 && max_wait.is_none_or(|wait| debt <= wait as i128 * count as i128)
     }
 
@@ -214,6 +214,37 @@ proptest! {
                 assert!(state.heap_bytes() <= budget);
             }
         }
+    }
+
+    #[test]
+    fn a_refund_never_leaves_more_than_if_the_charge_had_not_been_made(
+        setup in setups(),
+        start in starts(),
+        steps in steps(),
+    ) {
+        let (rule, mut state) = (setup.rule(), State::default());
+        let mut model = Model { setup: setup.clone(), admitted: Vec::new() };
+        let mut receipts = Vec::new();
+        for (step, (now, cost)) in timeline(&setup, start, &steps).into_iter().enumerate() {
+            if step % 3 == 2 && !receipts.is_empty() {
+                let nth = step % receipts.len();
+                rule.refund(&mut state, now, model.admitted.remove(nth).1 as u64, receipts.remove(nth));
+            } else if cost > 0 && rule.decide(&mut state, now, cost, true, |_| true).fits() {
+                model.admitted.push((now.into(), cost.into()));
+                receipts.push(rule.receipt(&state, now));
+            }
+            let (ours, ideal) = (rule.outcome(&state, now, None).remaining(), model.remaining(now.into()));
+            assert!(ours == ideal || ours < ideal && setup.algorithm.is_bucket());
+        }
+    }
+
+    #[test]
+    fn shards_sum_to_the_whole(setup in setups(), shards in 1..40u64) {
+        let mut quota = Quota::new(format!("{}/{}us", setup.count, setup.period).parse().unwrap());
+        quota.algorithm = Some(setup.algorithm);
+        let whole = quota.rule().unwrap().capacity();
+        assert_eq!((0..shards).map(|index| quota.shard(index, shards).capacity()).sum::<u64>(), whole);
+        assert_eq!(quota.node_share(shards, 0).capacity(), (whole / shards).max(1));
     }
 
     #[test]

@@ -33,6 +33,11 @@ impl Default for Clock {
 }
 
 impl Clock {
+    #[cfg(feature = "redis")]
+    pub(crate) fn is_manual(&self) -> bool {
+        matches!(self.0, Source::Manual(_))
+    }
+
     #[inline]
     pub(crate) fn now(&self) -> Micros {
         let now = match &self.0 {

@@ -20,6 +20,7 @@
 //! | `policy` (default) | [`Policy`] and [`Engine`] |
 //! | `jwt` | Attributes from verified bearer tokens |
 //! | `http` | Attributes from, and answers as, the types of the `http` crate |
+//! | `redis` | One limit across many processes, through Redis |
 
 mod clock;
 mod key;
@@ -31,7 +32,7 @@ pub use clock::{Clock, ManualClock};
 pub use jiff::tz::TimeZone;
 pub use key::Key;
 pub use limiter::{Limiter, LimiterBuilder};
-pub use store::memory::{MemoryUsage, TooManyRates};
+pub use store::memory::MemoryUsage;
 pub use tidegate_core::{Algorithm, QuotaError, Rate, RateError};
 pub use verdict::Verdict;
 
@@ -45,11 +46,17 @@ pub mod http;
 pub mod policy;
 #[cfg(feature = "policy")]
 mod request;
+#[cfg(feature = "tls")]
+pub mod tls;
 
+#[cfg(feature = "redis")]
+pub use store::redis::{RedisError, RedisSettings};
 #[cfg(feature = "policy")]
 pub use {
     document::LoadError,
-    engine::{Decision, Engine, EngineBuilder, Explanation, LimitExplanation},
+    engine::{
+        Decision, Engine, EngineBuilder, EngineError, Explanation, LimitExplanation, Pending,
+    },
     policy::Policy,
     request::{Request, RequestError, parse_cost},
 };

@@ -20,7 +20,7 @@ use crate::{
         proxy::{Proxy, ProxySettings},
     },
     net::{Origin, parse_listen_address},
-    server::{Caller, Door, Server, ServerArgs},
+    server::{Caller, Door, Server, ServerArgs, start_log},
 };
 
 const POLICY: &str = include_str!("../../helloworld.yaml");
@@ -60,6 +60,7 @@ pub(crate) fn run(args: Args, out: &mut impl Write) -> anyhow::Result<()> {
         args.listen.ip().is_loopback(),
         "the demo has no token, so --listen must be a loopback address"
     );
+    start_log();
     let policy = match &args.policy {
         Some(path) => Policy::load(path)?,
         None => Policy::from_document(&Document::new("helloworld.yaml", POLICY))?,

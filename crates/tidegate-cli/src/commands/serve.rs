@@ -5,13 +5,14 @@ use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 use anyhow::{Context, bail};
 use tidegate::{Engine, Policy};
 
+use super::redis_args::RedisTlsArgs;
 use crate::{
     doors::{
         api::{Access, Api},
         proxy::{Proxy, ProxySettings},
     },
     net::{Origin, ServerTls, parse_listen_address},
-    server::{Server, ServerArgs, parse_timeout},
+    server::{Server, ServerArgs, parse_timeout, start_log},
 };
 
 #[derive(clap::Args)]
@@ -25,6 +26,24 @@ pub(crate) struct Args {
     api: ApiArgs,
     #[command(flatten)]
     proxy: ProxyArgs,
+    #[command(flatten)]
+    redis: RedisArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Redis")]
+struct RedisArgs {
+    /// Share counters through redis://, rediss://, redis+cluster:// or redis+sentinel:// [default: in memory]
+    #[arg(long, env = "TIDEGATE_REDIS", value_name = "URL", hide_env_values = true)]
+    redis: Option<String>,
+    /// How long Redis may stay silent before on_store_error takes over
+    #[arg(long, env = "TIDEGATE_REDIS_TIMEOUT", value_name = "TIME", default_value = "100ms", value_parser = parse_timeout)]
+    redis_timeout: Duration,
+    /// Starts every key, and so keeps fleets apart on one Redis
+    #[arg(long, env = "TIDEGATE_REDIS_PREFIX", value_name = "PREFIX", default_value = "tidegate")]
+    redis_prefix: String,
+    #[command(flatten)]
+    tls: RedisTlsArgs,
 }
 
 #[derive(clap::Args)]
@@ -103,10 +122,16 @@ impl ApiArgs {
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
-    let Args { policy, server: settings, api, proxy } = args;
+    let Args { policy, server: settings, api, proxy, redis } = args;
+    start_log();
     let access = api.access()?;
-    let engine = Engine::builder(Policy::load(&policy)?).max_memory(settings.max_memory).build()?;
-    let engine = Arc::new(engine);
+    let mut engine = Engine::builder(Policy::load(&policy)?).max_memory(settings.max_memory);
+    if let Some(url) = &redis.redis {
+        engine = engine.redis(
+            redis.tls.settings(url)?.prefix(redis.redis_prefix).timeout(redis.redis_timeout),
+        );
+    }
+    let engine = Arc::new(engine.build()?);
     let mut server = Server::start(&settings, engine.clone())?;
 
     let tls = ServerTls::from_flags(api.tls_cert, api.tls_key, api.tls_client_ca)?;

@@ -19,11 +19,12 @@ pub(crate) fn whole_millis(wait: Duration) -> u64 {
 
 /// Decides a request and waits for its turn, or gives the response that turns it away.
 async fn admit(engine: &Engine, request: HttpRequest<'_>) -> Result<Decision, Response<Bytes>> {
-    let decision = engine.check_http(&request).map_err(|error| {
+    let pending = engine.submit_http(&request).map_err(|error| {
         let mut response = error_response(StatusCode::BAD_REQUEST, &error.to_string());
         request.let_the_page_read(&mut response);
         response
     })?;
+    let decision = pending.await;
     if !decision.is_allowed() {
         return Err(request.refusal(&decision));
     }

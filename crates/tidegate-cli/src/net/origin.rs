@@ -104,7 +104,7 @@ impl Origin {
             "http" => (Transport::Plain { http2: false }, 80),
             "h2c" => (Transport::Plain { http2: true }, 80),
             "https" => {
-                let mut config = super::tls::client_config(trusted)?;
+                let mut config = tidegate::tls::client_config(trusted, None)?;
                 config.alpn_protocols = vec![b"http/1.1".to_vec()];
                 let http1_only = Arc::new(config.clone()).into();
                 config.alpn_protocols.insert(0, b"h2".to_vec());

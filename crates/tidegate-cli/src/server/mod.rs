@@ -91,13 +91,16 @@ impl Signals {
     }
 }
 
+pub(crate) fn start_log() {
+    tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .log_internal_errors(false)
+        .init();
+}
+
 impl Server {
     pub(crate) fn start(args: &ServerArgs, engine: Arc<Engine>) -> anyhow::Result<Self> {
-        tracing_subscriber::fmt()
-            .with_writer(std::io::stderr)
-            .with_target(false)
-            .log_internal_errors(false)
-            .init();
         // The usual soft limit of 1,024 open files is a few hundred proxied clients.
         if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
             tracing::warn!("cannot raise the limit on open files: {error}");
@@ -173,8 +176,8 @@ impl Server {
             }
             tokio::spawn(jwks::keep_fresh(self.engine.clone()));
             let limits = self.engine.policy().limit_names().len();
-            tracing::info!(limits, threads = self.workers.len(), "serving");
-            tokio::spawn(upkeep(self.engine));
+            tracing::info!(limits, threads = self.workers.len(), nodes = self.engine.nodes(), "serving");
+            tokio::spawn(upkeep(self.engine.clone()));
 
             self.signals.stop().await;
             tracing::info!("draining");
@@ -188,6 +191,7 @@ impl Server {
                 () = self.signals.stop() => tracing::warn!("stopped at once, on a second signal"),
             }
         });
+        self.engine.leave_fleet();
         self.runtime.shutdown_background();
     }
 }

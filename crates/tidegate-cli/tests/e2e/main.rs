@@ -5,6 +5,7 @@
 mod api;
 mod commands;
 mod docs;
+mod fleet;
 mod jwks;
 mod lifecycle;
 mod proxy;

@@ -125,6 +125,47 @@ pub(super) fn record(
     };
 }
 
+/// Removes up to `amount` hits from the first entry at or after `stamp`, if it `holds_them`.
+pub(super) fn take_back(
+    state: &mut State,
+    stamp: Micros,
+    amount: u64,
+    holds_them: impl Fn(Micros) -> bool,
+) {
+    let found = read(state, |hits| {
+        let nth = hits.entries_before(stamp);
+        hits.entries.get(nth).filter(|entry| holds_them(entry.at))?;
+        Some((nth, hits.sum_of_first(nth + 1) - hits.sum_of_first(nth), hits.total()))
+    });
+    let Some((nth, held, total)) = found else { return };
+    let amount = amount.min(held);
+    match state {
+        _ if amount == total => *state = State::default(),
+        State::Word(word) => *word -= u128::from(amount),
+        State::History(history) => {
+            let at = history.first + nth;
+            history.entries[at..]
+                .iter_mut()
+                .for_each(|entry| entry.running = entry.running.wrapping_sub(amount));
+            if amount == held {
+                history.entries.remove(at);
+            }
+        }
+    }
+}
+
+pub(crate) fn from_hits(hits: impl ExactSizeIterator<Item = (Micros, u64)>) -> State {
+    let (count, mut running) = (hits.len(), 0u64);
+    let mut entries = hits.map(|(at, hits)| {
+        running = running.saturating_add(hits);
+        Entry { at, running }
+    });
+    match count {
+        0 | 1 => entries.next().map_or_else(State::default, |only| State::Word(only.pack())),
+        _ => State::History(Box::new(History { entries: entries.collect(), first: 0, base: 0 })),
+    }
+}
+
 impl History {
     const SMALLEST: usize = 4;
 

@@ -8,10 +8,11 @@ mod sliding;
 
 pub(crate) use fixed::FixedWindow;
 pub use history::History;
+pub(crate) use history::from_hits;
 pub(crate) use log::SlidingLog;
 pub(crate) use sliding::SlidingWindow;
 
-use crate::{Micros, Retry, State};
+use crate::{Micros, Retry, State, outcome::Figures};
 use history::{Hits, Stamp};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -25,15 +26,6 @@ pub(crate) enum Span {
     Fixed(FixedWindow),
     Log(SlidingLog),
     Sliding(SlidingWindow),
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct WindowOutcome {
-    pub(crate) limit: u64,
-    pub(crate) retry: Option<Retry>,
-    pub(crate) remaining: u64,
-    pub(crate) more_after: Micros,
-    pub(crate) reset_after: Micros,
 }
 
 impl Span {
@@ -88,7 +80,7 @@ impl Window {
         cost: u64,
         may_grow: impl FnOnce(usize) -> bool,
     ) {
-        let newest = history::read(state, |hits| hits.newest());
+        let newest = Self::newest(state);
         history::record(
             state,
             self.span.horizon(now),
@@ -98,12 +90,18 @@ impl Window {
         );
     }
 
-    pub(crate) fn outcome(
-        &self,
-        state: &State,
-        now: Micros,
-        refused: Option<u64>,
-    ) -> WindowOutcome {
+    pub(crate) fn newest(state: &State) -> Micros {
+        history::read(state, |hits| hits.newest())
+    }
+
+    pub(crate) fn refund(&self, state: &mut State, amount: u64, stamp: Micros) {
+        history::take_back(state, stamp, amount, |found| match &self.span {
+            Span::Sliding(sliding) => sliding.stamp(stamp, found).joins_newest,
+            _ => found == stamp,
+        });
+    }
+
+    pub(crate) fn outcome(&self, state: &State, now: Micros, refused: Option<u64>) -> Figures {
         history::read(state, |hits| {
             let used = self.span.used(hits, now);
             let until_used = |at_most: u64| {
@@ -113,8 +111,9 @@ impl Window {
                 self.span.forgets(hits, hits.total() - at_most).saturating_sub(now)
             };
             let remaining = self.limit.saturating_sub(used);
-            WindowOutcome {
-                limit: self.limit,
+            Figures {
+                capacity: self.limit,
+                delay: 0,
                 retry: refused.map(|cost| match self.limit.checked_sub(cost) {
                     Some(at_most) => Retry::After(until_used(at_most)),
                     None => Retry::Never,

@@ -6,7 +6,7 @@
 use std::num::NonZeroU64;
 
 use super::history::{Hits, Stamp};
-use crate::{Micros, div_ceil, div_floor, wide_mul};
+use crate::{Micros, Terms, div_ceil, div_floor, wide_mul};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct SlidingWindow {
@@ -20,6 +20,10 @@ impl SlidingWindow {
 
     pub(crate) fn new(period: Micros, slices: u64) -> Self {
         Self { period: NonZeroU64::new(period).unwrap_or(NonZeroU64::MIN), slices }
+    }
+
+    pub(crate) fn terms(&self, limit: u64) -> Terms {
+        Terms::Sliding { limit, period: self.period.get(), slices: self.slices }
     }
 
     fn slice_of(&self, time: Micros) -> u64 {

@@ -94,6 +94,20 @@ impl At<Scalar> {
         })
     }
 
+    /// The value as a share, such as `20%` or `0.2`, in millionths. It can be `most` wholes.
+    pub fn millionths(&self, most: u32) -> Result<u64, Problem> {
+        let share = match self.strip_suffix('%') {
+            Some(percent) => percent.trim().parse().ok().map(|percent: f64| percent / 100.0),
+            // A bare 20 is more likely a forgotten sign than twenty times.
+            None => self.parse().ok().filter(|share| *share < 1.0),
+        };
+        let share = share.filter(|share| (0.0..=most.into()).contains(share)).ok_or_else(|| {
+            self.problem(format!("`{}` is not a share", &***self))
+                .fix(format!("write a percentage up to {most}00%, such as `20%`"))
+        })?;
+        Ok((share * 1e6).round() as u64)
+    }
+
     /// The value as a whole number, such as `600` or `10k`.
     pub fn count(&self) -> Result<u64, Problem> {
         tidegate_core::parse_count(self).ok_or_else(|| {

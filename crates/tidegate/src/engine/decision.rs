@@ -3,7 +3,7 @@
 use std::{
     cmp::Reverse,
     fmt,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, SystemTime},
 };
 
@@ -11,7 +11,10 @@ use arc_swap::Guard;
 use smallvec::SmallVec;
 use tidegate_core::{Micros, Outcome};
 
-use super::{Loaded, plan::Denial};
+use super::{
+    Loaded,
+    plan::{Denial, Planned},
+};
 use crate::{Policy, Verdict, policy::limit::Limit};
 
 /// The answer to a request, from all the limits that applied.
@@ -27,6 +30,7 @@ pub struct Decision {
     pub(super) denial: Option<Denial>,
     pub(crate) applied: SmallVec<[Applied; 3]>,
     deciding: usize,
+    pub(super) store_failed: bool,
 }
 
 pub(crate) struct Applied {
@@ -47,10 +51,20 @@ impl Applied {
 impl Decision {
     #[inline]
     pub(super) fn new(loaded: Guard<Arc<Loaded>>, now: Micros, denial: Option<Denial>) -> Self {
-        Self { loaded, now, denial, applied: SmallVec::new(), deciding: 0 }
+        Self { loaded, now, denial, applied: SmallVec::new(), deciding: 0, store_failed: false }
     }
 
-    /// Takes in the limits' outcomes, in the order of the file.
+    /// Takes in a counter's outcome. They must come in the order of the file.
+    #[inline]
+    pub(super) fn record(&mut self, &Planned { limit, tier, .. }: &Planned, outcome: Outcome) {
+        if !self.loaded.policy.limits[limit as usize].shadow {
+            self.applied.push(Applied { limit, tier, outcome });
+        } else if !outcome.fits() {
+            self.loaded.counters[limit as usize].shadow_refusals.fetch_add(1, Relaxed);
+        }
+    }
+
+    /// Picks the deciding limit, once every outcome is in.
     #[inline]
     pub(super) fn conclude(&mut self) {
         if self.applied.len() < 2 {
@@ -84,21 +98,30 @@ impl Decision {
         self.denial.is_none() && self.deciding().is_none_or(|applied| applied.outcome.fits())
     }
 
-    /// The HTTP status: 200, 429 from a rate, or 403 from `deny` or `on_missing: deny`.
+    /// The HTTP status: 200, 429 from a rate, 403 from `deny` or `on_missing: deny`, or 503
+    /// from `on_store_error: deny`.
     pub fn status(&self) -> u16 {
         match self.denial {
+            Some(Denial::StoreDown { .. }) => 503,
             Some(_) => 403,
             None if self.is_allowed() => 200,
             None => 429,
         }
     }
 
+    #[inline]
+    pub(crate) fn deciding_limit(&self) -> Option<&Limit> {
+        match self.denial {
+            Some(Denial::MissingKey { limit, .. } | Denial::StoreDown { limit }) => {
+                Some(&self.loaded.policy.limits[limit])
+            }
+            _ => self.deciding().map(|applied| self.limit_of(applied)),
+        }
+    }
+
     /// The deciding limit's name. `None` if no limit applied.
     pub fn limit(&self) -> Option<&str> {
-        match self.denial {
-            Some(Denial::MissingKey { limit, .. }) => Some(&self.loaded.policy.limits[limit].name),
-            _ => self.deciding().map(|applied| &*self.limit_of(applied).name),
-        }
+        self.deciding_limit().map(|limit| &*limit.name)
     }
 
     /// The attribute for want of which `on_missing: deny` refused the request.
@@ -120,7 +143,11 @@ impl Decision {
 
     /// When the same request would be allowed. `None` if it was allowed, or never would be.
     pub fn retry_after(&self) -> Option<Duration> {
-        self.verdict()?.retry_after()
+        match self.denial {
+            // Redis is tried several times a second.
+            Some(Denial::StoreDown { .. }) => Some(Duration::from_secs(1)),
+            _ => self.verdict()?.retry_after(),
+        }
     }
 
     /// How long an allowed request must wait for its turn: the longest of the limits' delays.
@@ -133,6 +160,11 @@ impl Decision {
     /// [would have allowed it](Verdict::is_allowed) was still not charged.
     pub fn limits(&self) -> impl ExactSizeIterator<Item = (&str, Verdict)> {
         self.applied.iter().map(|applied| (&*self.limit_of(applied).name, Verdict(applied.outcome)))
+    }
+
+    /// Whether Redis could not be reached, so that `on_store_error` decided for some limit.
+    pub fn store_failed(&self) -> bool {
+        self.store_failed
     }
 
     /// When it was decided. The waits count from here.

@@ -3,30 +3,34 @@
 //! A request is first *planned*, which reads only the policy and is the one step that can fail.
 //! Then its charges go to the store together, and the outcomes become the [`Decision`].
 
+mod builder;
 pub(crate) mod decision;
 mod explain;
+#[cfg(feature = "redis")]
+mod fleet;
+mod loaded;
+mod pending;
 mod plan;
 
 use std::{
     fmt,
     hash::RandomState,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::{Arc, atomic::Ordering::Relaxed},
 };
 
 use arc_swap::{ArcSwap, Guard};
+use parking_lot::Mutex;
 use tidegate_core::Micros;
 
 use crate::{
-    Clock, MemoryUsage, Policy, Request, RequestError, TooManyRates,
-    policy::{attributes::Source, limit::Limit},
-    store::memory::{Charge, DEFAULT_MAX_MEMORY, Fingerprinter, KnownRule, MemoryStore},
+    Clock, MemoryUsage, Policy, Request, RequestError, policy::attributes::Source,
+    store::memory::MemoryStore,
 };
-use decision::Applied;
+pub use builder::{EngineBuilder, EngineError};
 pub use decision::Decision;
 pub use explain::{Explanation, LimitExplanation};
+use loaded::Loaded;
+pub use pending::Pending;
 use plan::Plan;
 
 /// Enforces a [`Policy`]. A request is charged to every limit that applies, or to none.
@@ -52,77 +56,44 @@ use plan::Plan;
 /// Share it between threads by reference or in an `Arc`.
 pub struct Engine {
     loaded: ArcSwap<Loaded>,
-    store: MemoryStore,
+    /// Held while `loaded` is replaced, so that a change of the fleet cannot undo a reload.
+    reloading: Mutex<()>,
+    memory: Arc<MemoryStore>,
     secret: RandomState,
     clock: Clock,
-}
-
-/// A policy, tied to a store.
-pub(crate) struct Loaded {
-    pub(crate) policy: Arc<Policy>,
-    /// One for each limit.
-    counters: Vec<Counters>,
-    #[cfg(feature = "http")]
-    pub(crate) labels: Vec<crate::http::Labels>,
-}
-
-/// How one limit's counters are found in the store.
-struct Counters {
-    fingerprinter: Fingerprinter,
-    /// One for each tier.
-    rules: Vec<KnownRule>,
-    shadow_refusals: AtomicU64,
-}
-
-impl Loaded {
-    fn new(
-        policy: Policy,
-        store: &MemoryStore,
-        secret: &RandomState,
-    ) -> Result<Self, TooManyRates> {
-        let counters = |limit: &Limit| {
-            Ok(Counters {
-                fingerprinter: Fingerprinter::new(secret, &limit.identity),
-                rules: limit
-                    .tiers
-                    .iter()
-                    .map(|tier| store.register(&tier.rule))
-                    .collect::<Result<_, _>>()?,
-                shadow_refusals: 0.into(),
-            })
-        };
-        Ok(Self {
-            counters: policy.limits.iter().map(counters).collect::<Result<_, _>>()?,
-            #[cfg(feature = "http")]
-            labels: policy.limits.iter().map(crate::http::Labels::new).collect(),
-            policy: Arc::new(policy),
-        })
-    }
+    #[cfg(feature = "redis")]
+    fleet: Option<(Arc<fleet::Fleet>, crate::store::redis::Membership)>,
 }
 
 impl Engine {
     /// An engine on the system clock, with up to 1 GiB of counters in memory.
-    pub fn new(policy: Policy) -> Result<Self, TooManyRates> {
+    pub fn new(policy: Policy) -> Result<Self, EngineError> {
         Self::builder(policy).build()
     }
 
-    /// For another memory cap or a test clock.
+    /// For Redis, another memory cap or a test clock.
     pub fn builder(policy: Policy) -> EngineBuilder {
-        EngineBuilder { policy, max_memory: DEFAULT_MAX_MEMORY, clock: None }
+        EngineBuilder::new(policy)
     }
 
-    /// Decides a request, and charges it if it is allowed.
+    /// Decides a request, and charges it if it is allowed. With Redis it may block this thread for a
+    /// round trip, so in async code use [`submit`](Self::submit).
     pub fn check(&self, request: &Request<'_>) -> Result<Decision, RequestError> {
-        self.decide(request)
+        self.submit_from(request).map(Pending::wait)
     }
 
-    /// Decides each request on its own, in order. If one is malformed, none is charged, and the
+    /// As [`check`](Self::check), but never blocks: `engine.submit(&request)?.await`.
+    pub fn submit(&self, request: &Request<'_>) -> Result<Pending, RequestError> {
+        self.submit_from(request)
+    }
+
+    /// Submits each request on its own, in order. If one is malformed, none is charged, and the
     /// error comes with its position.
-    pub fn check_each(
+    pub fn submit_each(
         &self,
         requests: &[Request<'_>],
-    ) -> Result<Vec<Decision>, (usize, RequestError)> {
-        let (loaded, now) = (self.loaded.load_full(), self.clock.now());
+    ) -> Result<Vec<Pending>, (usize, RequestError)> {
+        let (loaded, now) = (Guard::into_inner(self.current()), self.clock.now());
         let mut plans: Vec<Plan> = requests.iter().map(|_| Plan::default()).collect();
         for (position, (request, plan)) in requests.iter().zip(&mut plans).enumerate() {
             loaded.plan(request, now, plan).map_err(|error| (position, error))?;
@@ -134,34 +105,59 @@ impl Engine {
     }
 
     #[inline]
-    pub(crate) fn decide(&self, source: &impl Source) -> Result<Decision, RequestError> {
-        let (loaded, now) = (self.loaded.load(), self.clock.now());
+    pub(crate) fn submit_from(&self, source: &impl Source) -> Result<Pending, RequestError> {
+        let (loaded, now) = (self.current(), self.clock.now());
         let mut plan = Plan::default();
         loaded.plan(source, now, &mut plan)?;
         Ok(self.charge(loaded, &plan, now))
     }
 
-    fn charge(&self, loaded: Guard<Arc<Loaded>>, plan: &Plan, now: Micros) -> Decision {
-        plan.charges.iter().for_each(|planned| self.store.prefetch(planned.key));
+    #[inline]
+    fn charge(&self, loaded: Guard<Arc<Loaded>>, plan: &Plan, now: Micros) -> Pending {
+        #[cfg(feature = "redis")]
+        if let Some((fleet, _)) = &self.fleet {
+            return fleet.submit(Guard::into_inner(loaded), plan, now);
+        }
+        plan.charges.iter().for_each(|planned| self.memory.prefetch(planned.key));
+        let mut outcomes = smallvec::SmallVec::<[_; 4]>::new();
+        let charges = plan.charges.iter().map(|planned| loaded.charge(planned));
+        self.memory.decide_all(charges, now, true, |_, outcome| outcomes.push(outcome));
+
         let mut decision = Decision::new(loaded, now, plan.denial);
-        let Loaded { policy, counters, .. } = &**decision.loaded;
-        let is_shadow = |limit: u32| policy.limits[limit as usize].shadow;
-        let charges = plan.charges.iter().map(|planned| Charge {
-            key: planned.key,
-            rule: &counters[planned.limit as usize].rules[planned.tier as usize],
-            cost: planned.cost,
-            shadow: is_shadow(planned.limit),
-        });
-        self.store.charge_all(charges, now, |position, outcome| {
-            let plan::Planned { limit, tier, .. } = plan.charges[position];
-            if !is_shadow(limit) {
-                decision.applied.push(Applied { limit, tier, outcome });
-            } else if !outcome.fits() {
-                counters[limit as usize].shadow_refusals.fetch_add(1, Relaxed);
-            }
-        });
+        plan.charges
+            .iter()
+            .zip(&outcomes)
+            .for_each(|(planned, outcome)| decision.record(planned, *outcome));
         decision.conclude();
-        decision
+        Pending::ready(decision)
+    }
+
+    /// The policy in force, with each node's share worked out for the fleet as it now is.
+    #[inline]
+    fn current(&self) -> Guard<Arc<Loaded>> {
+        let loaded = self.loaded.load();
+        if loaded.nodes != self.nodes()
+            && let Some(_alone) = self.reloading.try_lock()
+        {
+            // If there is no room for more rates, the old shares stay.
+            let _ = self.install(self.policy());
+            return self.loaded.load();
+        }
+        loaded
+    }
+
+    fn install(&self, policy: Arc<Policy>) -> Result<(), EngineError> {
+        self.loaded.store(Arc::new(Loaded::new(policy, &self.memory, &self.secret, self.nodes())?));
+        Ok(())
+    }
+
+    /// The last known number of live nodes in the fleet, this one included. `None` without Redis.
+    #[inline]
+    pub fn nodes(&self) -> Option<u64> {
+        #[cfg(feature = "redis")]
+        return self.fleet.as_ref().map(|(fleet, _)| fleet.redis.nodes());
+        #[cfg(not(feature = "redis"))]
+        None
     }
 
     /// Puts a new policy in force. Nothing is refilled: a key keeps what it has used for as long as
@@ -177,15 +173,15 @@ impl Engine {
     /// assert!(!engine.check(&Request::new())?.is_allowed());
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
-    pub fn reload(&self, policy: Policy) -> Result<(), TooManyRates> {
+    pub fn reload(&self, policy: Policy) -> Result<(), EngineError> {
+        let _alone = self.reloading.lock();
         #[cfg(feature = "jwt")]
         if let (Some(new), Some(old)) =
             (&policy.attributes.verifier, &self.policy().attributes.verifier)
         {
             new.inherit(old);
         }
-        self.loaded.store(Arc::new(Loaded::new(policy, &self.store, &self.secret)?));
-        Ok(())
+        self.install(Arc::new(policy))
     }
 
     /// The policy in force.
@@ -205,12 +201,12 @@ impl Engine {
     /// Reclaims some idle counters. Requests do this as they pass, so calling it ten times a second
     /// matters only for getting memory back while there are none.
     pub fn reclaim(&self) {
-        self.store.sweep_if_due(self.clock.now());
+        self.memory.sweep_if_due(self.clock.now());
     }
 
     /// How many counters are held, and in how much memory.
     pub fn memory_usage(&self) -> MemoryUsage {
-        self.store.usage()
+        self.memory.usage()
     }
 }
 
@@ -220,33 +216,21 @@ impl fmt::Debug for Engine {
     }
 }
 
-/// The settings of an [`Engine`].
-#[derive(Debug)]
-#[must_use]
-pub struct EngineBuilder {
-    policy: Policy,
-    max_memory: usize,
-    clock: Option<Clock>,
-}
-
-impl EngineBuilder {
-    /// The cap on the counters' memory, in bytes. Default: 1 GiB; at least 1 MiB. At the cap, the
-    /// least used counters make way for new ones.
-    pub fn max_memory(mut self, bytes: usize) -> Self {
-        self.max_memory = bytes;
-        self
+#[cfg(feature = "redis")]
+impl Engine {
+    /// Why Redis, or a part of a Cluster, cannot be used at the moment. `None` if all is well.
+    pub fn redis_trouble(&self) -> Option<String> {
+        self.fleet.as_ref()?.0.redis.trouble()
     }
 
-    /// Reads the time from a [`ManualClock`](crate::ManualClock).
-    pub fn clock(mut self, clock: impl Into<Clock>) -> Self {
-        self.clock = Some(clock.into());
-        self
+    /// Gives back unspent leases and stops counting as a node, as dropping the engine does. From then
+    /// on, `on_store_error` decides. Blocks for up to a second.
+    pub fn leave_fleet(&self) {
+        self.fleet.iter().for_each(|(_, membership)| membership.leave());
     }
 
-    /// Builds the engine.
-    pub fn build(self) -> Result<Engine, TooManyRates> {
-        let (store, secret) = (MemoryStore::new(self.max_memory), RandomState::new());
-        let loaded = ArcSwap::from_pointee(Loaded::new(self.policy, &store, &secret)?);
-        Ok(Engine { loaded, store, secret, clock: self.clock.unwrap_or_default() })
+    /// Deletes every key under the engine's prefix, for the whole fleet. For cleaning up after tests.
+    pub fn delete_redis_keys(&self) -> Result<(), crate::RedisError> {
+        self.fleet.iter().try_for_each(|(fleet, _)| fleet.redis.delete_everything())
     }
 }

@@ -4,6 +4,8 @@ use smallvec::SmallVec;
 use tidegate_core::Micros;
 
 use super::Loaded;
+#[cfg(feature = "redis")]
+use crate::store::redis::naming;
 use crate::{
     RequestError,
     key::Parts,
@@ -33,6 +35,11 @@ pub(super) enum Denial {
         limit: usize,
         part: usize,
     },
+    /// By a limit with `on_store_error: deny`.
+    #[cfg_attr(not(feature = "redis"), allow(dead_code))]
+    StoreDown {
+        limit: usize,
+    },
 }
 
 #[derive(Clone, Copy)]
@@ -40,6 +47,9 @@ pub(super) struct Planned {
     pub(super) limit: u32,
     pub(super) tier: u32,
     pub(super) key: Fingerprint,
+    /// Set only if Redis has a part in the limit.
+    #[cfg(feature = "redis")]
+    pub(super) digest: naming::KeyDigest,
     pub(super) cost: u64,
 }
 
@@ -166,10 +176,13 @@ impl Loaded {
 
     #[inline]
     fn planned(&self, limit: u32, tier: usize, key: &[u8], cost: u64) -> Planned {
+        let counters = &self.counters[limit as usize];
         Planned {
             limit,
             tier: tier as u32,
-            key: self.counters[limit as usize].fingerprinter.of(key),
+            key: counters.fingerprinter.of(key),
+            #[cfg(feature = "redis")]
+            digest: counters.remote.as_ref().map(|_| naming::digest(key)).unwrap_or_default(),
             cost,
         }
     }

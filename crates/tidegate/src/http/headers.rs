@@ -72,7 +72,11 @@ impl Decision {
     /// Limits that a backend has already reported in `headers` are never loosened: its lists are
     /// added to, and its `X-RateLimit-*` stay if they leave less remaining.
     pub fn write_headers(&self, headers: &mut HeaderMap) {
-        let Some(deciding) = self.deciding() else { return };
+        let Some(deciding) = self.deciding() else {
+            return headers.extend(
+                self.retry_after().map(|wait| (header::RETRY_AFTER, wait.as_secs().into())),
+            );
+        };
         let (outcome, labels) = (&deciding.outcome, &self.loaded.labels);
         let remaining = outcome.remaining();
         let mut values = Values(BytesMut::with_capacity(256));

@@ -36,6 +36,7 @@ impl Decision {
         match (self.status(), self.retry_after(), self.missing_attribute()) {
             (200, ..) => "Allowed.".to_owned(),
             (_, _, Some(attribute)) => format!("The request has no valid {attribute}."),
+            (503, ..) => "The service is unavailable. Retry after 1 seconds.".to_owned(),
             (403, ..) => "The request is denied by policy.".to_owned(),
             (_, None, _) if self.verdict().is_some_and(|verdict| verdict.capacity() == 0) => {
                 "Rate limit exceeded. The limit admits no requests.".to_owned()
@@ -54,8 +55,10 @@ impl Decision {
 impl HttpRequest<'_> {
     /// The whole response for a `decision` that refused this request, or its limit's `fallback`.
     pub fn refusal(&self, decision: &Decision) -> Response<Bytes> {
-        let fallback =
-            decision.deciding().and_then(|applied| decision.limit_of(applied).fallback.as_ref());
+        let fallback = decision
+            .deciding_limit()
+            .filter(|_| decision.status() != 403)
+            .and_then(|limit| limit.fallback.as_ref());
         // A gateway would read success as leave to pass the request on.
         let reads_as_allowed = |fallback: &Fallback| {
             self.is_from_gateway() && fallback.status.is_some_and(|status| status < 300)
@@ -110,7 +113,12 @@ fn apply(fallback: &Fallback, response: &mut Response<Bytes>) {
 fn into_grpc(decision: &Decision, response: &mut Response<Bytes>) {
     const PERMISSION_DENIED: u16 = 7;
     const RESOURCE_EXHAUSTED: u16 = 8;
-    let code = if decision.status() == 403 { PERMISSION_DENIED } else { RESOURCE_EXHAUSTED };
+    const UNAVAILABLE: u16 = 14;
+    let code = match decision.status() {
+        403 => PERMISSION_DENIED,
+        503 => UNAVAILABLE,
+        _ => RESOURCE_EXHAUSTED,
+    };
     *response.status_mut() = StatusCode::OK;
     *response.body_mut() = Bytes::new();
     let headers = response.headers_mut();

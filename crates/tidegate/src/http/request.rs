@@ -5,7 +5,7 @@ use std::{borrow::Cow, net::IpAddr};
 use http::{HeaderValue, header, request::Parts};
 
 use crate::{
-    Decision, Engine, RequestError,
+    Decision, Engine, Pending, RequestError,
     policy::attributes::{Peer, Source},
 };
 
@@ -44,12 +44,17 @@ impl<'a> HttpRequest<'a> {
 }
 
 impl Engine {
-    /// Decides an HTTP request at a cost of 1, and charges it if it is allowed.
+    /// As [`check`](Self::check), for an HTTP request at a cost of 1.
     pub fn check_http(&self, request: &HttpRequest<'_>) -> Result<Decision, RequestError> {
+        self.submit_http(request).map(Pending::wait)
+    }
+
+    /// As [`submit`](Self::submit), for an HTTP request at a cost of 1.
+    pub fn submit_http(&self, request: &HttpRequest<'_>) -> Result<Pending, RequestError> {
         if request.is_from_gateway() && request.values("path").all(|uri| uri.is_empty()) {
             return Err(RequestError::MissingUri);
         }
-        self.decide(request)
+        self.submit_from(request)
     }
 }
 

@@ -7,8 +7,8 @@ use tidegate_core::Algorithm;
 use super::{
     Policy,
     attributes::Derivation,
-    limit::{Cost, Limit, Tier},
-    spec::OnMissing,
+    limit::{Cost, Limit, Sharing, Tier},
+    spec::{OnMissing, OnStoreError, SyncMode},
 };
 
 impl fmt::Display for Policy {
@@ -78,6 +78,25 @@ impl Policy {
                 sentences.push(format!("Each request costs its {}", self.attributes.name(read)))
             }
         }
+        let Sharing { sync, headroom, shards, on_store_error } = limit.sharing;
+        sentences.extend(match sync {
+            SyncMode::Exact => None,
+            SyncMode::Lease => {
+                Some("On Redis, each node prepays blocks and spends them by itself".to_owned())
+            }
+            SyncMode::Local => Some(format!(
+                "Each node enforces {}% of that, divided by the number of nodes",
+                100.0 + headroom as f64 / 1e4
+            )),
+        });
+        if shards > 1 {
+            sentences.push(format!("On Redis, each counter is split into {shards} shards"));
+        }
+        sentences.extend(match on_store_error {
+            OnStoreError::Local => None,
+            OnStoreError::Allow => Some("While Redis is down it does not apply".to_owned()),
+            OnStoreError::Deny => Some("While Redis is down it refuses with 503".to_owned()),
+        });
         if limit.shadow {
             sentences.push("In shadow: it counts and reports, but refuses nobody".to_owned());
         } else if let Some(fallback) = &limit.fallback {

@@ -5,7 +5,7 @@ use tidegate_core::{Quota, Rule};
 use super::{
     attributes::Read,
     matching::{AnyOf, Index},
-    spec::OnMissing,
+    spec::{OnMissing, OnStoreError, SyncMode},
 };
 
 pub(crate) struct Limit {
@@ -26,8 +26,19 @@ pub(crate) struct Limit {
     pub(crate) counts_each_tier: bool,
     pub(crate) shadow: bool,
     pub(crate) fallback: Option<Fallback>,
+    pub(crate) sharing: Sharing,
     /// Everything that gives a counter its meaning. While it stays the same, so do the counters.
+    /// Keys in Redis are named after it, so its bytes are stored data.
     pub(crate) identity: Vec<u8>,
+}
+
+/// How a fleet shares the limit.
+pub(crate) struct Sharing {
+    pub(crate) sync: SyncMode,
+    /// In millionths.
+    pub(crate) headroom: u64,
+    pub(crate) shards: u64,
+    pub(crate) on_store_error: OnStoreError,
 }
 
 pub(crate) enum Cost {

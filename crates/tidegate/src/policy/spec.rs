@@ -116,6 +116,38 @@ pub(crate) struct LimitSpec {
     pub(crate) fallback: Option<FallbackSpec>,
     /// Count and report, but never refuse or delay.
     pub(crate) shadow: Option<bool>,
+    /// How a fleet on Redis shares the limit. Default: `exact`.
+    pub(crate) sync: Option<At<SyncMode>>,
+    /// With `sync: local`, how much more than an equal share each node admits, such as `10%`.
+    pub(crate) headroom: Option<At<Scalar>>,
+    /// Splits each counter over this many Redis Cluster slots.
+    pub(crate) shards: Option<At<Scalar>>,
+    /// What happens while Redis cannot be reached. Default: `local`.
+    pub(crate) on_store_error: Option<At<OnStoreError>>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum SyncMode {
+    /// Redis decides every request.
+    #[default]
+    Exact,
+    /// A node prepays a block in Redis and spends it by itself.
+    Lease,
+    /// Each node enforces its share, and never calls Redis.
+    Local,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum OnStoreError {
+    /// Each node enforces its share.
+    #[default]
+    Local,
+    /// The limit does not apply.
+    Allow,
+    /// Requests are refused with 503.
+    Deny,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]

@@ -43,6 +43,12 @@ fn mistakes_in_a_limit() {
         ("rate: 1/s, key: ^[]", "`key` is empty"),
         ("rate: 1/s, key: ^user ip", "as a list"),
         ("rate: 1/s, key: ^path.id", "no path pattern captures `{id}`"),
+        ("rate: 1/s, algorithm: sliding_log, sync: ^lease", "cannot be leased"),
+        ("rate: 1/s, queue: 5, sync: ^lease", "cannot go into debt"),
+        ("rate: 1/s, headroom: ^10%", "set `sync: local`"),
+        ("rate: 1/s, sync: local, headroom: ^10", "such as `20%`"),
+        ("rate: 9/s, sync: local, shards: ^2", "never calls Redis"),
+        ("rate: 9/s, shards: ^10", "from 1 to 9"),
         ("rate: 1/s, cost: ^1.5", "not a whole number"),
         ("rate: 1/s, match: ^[]", "`match` is empty"),
         ("rate: 1/s, match: {^user: }", "nothing to be matched against"),
@@ -108,7 +114,7 @@ fn yaml_slips_get_a_hint() {
 
 #[test]
 fn a_setting_that_does_not_work_yet_is_refused() {
-    for setting in ["concurrency: 5", "sync: lease", "ban: {after: 3}", "warm_up: 30s"] {
+    for setting in ["concurrency: 5", "ban: {after: 3}", "warm_up: 30s"] {
         assert_rejected(&format!("limits: [{{name: a, rate: 1/s, ^{setting}}}]"), "not available");
     }
 }

@@ -9,9 +9,9 @@ use std::{
     process::ExitCode,
 };
 
-use tidegate::document::Document;
+use tidegate::{RedisSettings, document::Document};
 
-use super::{BAD_INPUT, report};
+use super::{BAD_INPUT, redis_args::RedisTlsArgs, report};
 
 #[derive(clap::Args)]
 #[command(
@@ -21,6 +21,11 @@ pub(crate) struct Args {
     /// Test files: YAML lists of timelines
     #[arg(required = true)]
     files: Vec<PathBuf>,
+    /// Run them on this Redis, under a prefix of their own that is deleted afterwards
+    #[arg(long, value_name = "URL", help_heading = "Redis")]
+    redis: Option<String>,
+    #[command(flatten)]
+    redis_tls: RedisTlsArgs,
 }
 
 #[derive(Default)]
@@ -31,8 +36,9 @@ struct Tally {
 
 pub(crate) fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<ExitCode> {
     let (mut tally, mut bad_file) = (Tally::default(), false);
+    let redis = args.redis.as_deref().map(|url| args.redis_tls.settings(url)).transpose()?;
     for path in &args.files {
-        if let Err(error) = run_file(path, &mut tally, out) {
+        if let Err(error) = run_file(path, redis.as_ref(), &mut tally, out) {
             report(&error);
             bad_file = true;
         }
@@ -41,11 +47,16 @@ pub(crate) fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<ExitCode>
     Ok(ExitCode::from(if bad_file { BAD_INPUT } else { u8::from(tally.failed > 0) }))
 }
 
-fn run_file(path: &Path, tally: &mut Tally, out: &mut impl Write) -> anyhow::Result<()> {
+fn run_file(
+    path: &Path,
+    redis: Option<&RedisSettings>,
+    tally: &mut Tally,
+    out: &mut impl Write,
+) -> anyhow::Result<()> {
     let document = Document::read(path)?;
     for timeline in file::read(&document)? {
         let name = timeline.name.escape_debug().to_string().replace("\\'", "'");
-        let failures = run::run(timeline)?;
+        let failures = run::run(timeline, redis)?;
         writeln!(out, "{} {name}", if failures.is_empty() { "ok  " } else { "FAIL" })?;
         for failure in &failures {
             let (line, column) = document.position(failure.offset);

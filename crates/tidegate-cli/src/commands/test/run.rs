@@ -1,10 +1,16 @@
 //! Plays one timeline, and compares what happened with what was expected.
 
-use std::{fmt, time::Duration};
+use std::{
+    fmt,
+    hash::{BuildHasher, RandomState},
+    time::{Duration, SystemTime},
+};
 
-use tidegate::{Decision, Engine, ManualClock, RequestError};
+use anyhow::bail;
 
-use super::file::{Action, Expectation, Requests, Timeline, Wait};
+use tidegate::{Decision, Engine, ManualClock, RedisSettings, RequestError};
+
+use super::file::{Action, Expectation, Requests, Step, Timeline, Wait};
 use crate::{commands::spoken, doors::whole_millis};
 
 pub(super) struct Failure {
@@ -13,12 +19,39 @@ pub(super) struct Failure {
     pub(super) message: String,
 }
 
-pub(super) fn run(timeline: Timeline) -> anyhow::Result<Vec<Failure>> {
-    let clock = ManualClock::new(timeline.start);
-    let engine = Engine::builder(timeline.policy).clock(&clock).build()?;
+/// Nobody is waiting on a test, and a timeout would only make it wrong.
+const REDIS_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub(super) fn run(
+    timeline: Timeline,
+    redis: Option<&RedisSettings>,
+) -> anyhow::Result<Vec<Failure>> {
+    let Timeline { policy, start, steps, .. } = timeline;
+    let clock = ManualClock::new(start);
+    let mut engine = Engine::builder(policy).clock(&clock);
+    if let Some(redis) = redis {
+        let prefix =
+            format!("tidegate-test-{:016x}", RandomState::new().hash_one(std::process::id()));
+        engine = engine.redis(redis.clone().prefix(prefix).timeout(REDIS_TIMEOUT).always_ask());
+    }
+    let engine = engine.build()?;
+    if let Some(trouble) = engine.redis_trouble() {
+        bail!(trouble);
+    }
+    let failures = play(&engine, &clock, start, steps);
+    let deleted = engine.delete_redis_keys();
+    failures.and_then(|failures| Ok(deleted.map(|()| failures)?))
+}
+
+fn play(
+    engine: &Engine,
+    clock: &ManualClock,
+    start: SystemTime,
+    steps: Vec<Step>,
+) -> anyhow::Result<Vec<Failure>> {
     let mut failures = Vec::new();
-    for (number, step) in (1..).zip(timeline.steps) {
-        if let Some(time) = step.at.and_then(|at| timeline.start.checked_add(at)) {
+    for (number, step) in (1..).zip(steps) {
+        if let Some(time) = step.at.and_then(|at| start.checked_add(at)) {
             clock.advance_to(time);
         }
         let requests = match step.action {
@@ -29,7 +62,7 @@ pub(super) fn run(timeline: Timeline) -> anyhow::Result<Vec<Failure>> {
             Action::Send(requests) => requests,
         };
 
-        let (allowed, last) = send(&engine, &clock, &requests);
+        let (allowed, last) = send(engine, clock, &requests)?;
         let expects_status =
             requests.expectations.iter().any(|one| matches!(one.value, Expectation::Status(_)));
         if let (Err(error), false) = (&last, expects_status) {
@@ -52,19 +85,20 @@ fn send(
     engine: &Engine,
     clock: &ManualClock,
     requests: &Requests,
-) -> (u64, Result<Decision, RequestError>) {
+) -> anyhow::Result<(u64, Result<Decision, RequestError>)> {
     let mut allowed = 0;
-    let mut check = || {
-        engine
-            .check(&requests.request)
-            .inspect(|decision| allowed += u64::from(decision.is_allowed()))
-    };
-    let mut last = check();
-    for _ in 1..requests.times {
+    for nth in 1.. {
+        let answer = engine.check(&requests.request);
+        if answer.as_ref().is_ok_and(Decision::store_failed) {
+            break;
+        }
+        allowed += u64::from(answer.as_ref().is_ok_and(Decision::is_allowed));
+        if nth == requests.times {
+            return Ok((allowed, answer));
+        }
         clock.advance(requests.every);
-        last = check();
     }
-    (allowed, last)
+    bail!(engine.redis_trouble().unwrap_or_else(|| "a call to Redis failed".to_owned()))
 }
 
 /// What would have been right to expect. A malformed request has no decision.

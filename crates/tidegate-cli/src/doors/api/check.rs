@@ -17,11 +17,13 @@ use crate::doors::whole_millis;
 const MAX_BATCH: usize = 10_000;
 const MAX_ATTRIBUTES: usize = 256;
 
-pub(super) fn answer(engine: &Engine, body: &[u8]) -> Response<Bytes> {
-    decide(engine, body).unwrap_or_else(|cause| error_response(StatusCode::BAD_REQUEST, &cause))
+pub(super) async fn answer(engine: &Engine, body: &[u8]) -> Response<Bytes> {
+    decide(engine, body)
+        .await
+        .unwrap_or_else(|cause| error_response(StatusCode::BAD_REQUEST, &cause))
 }
 
-fn decide(engine: &Engine, body: &[u8]) -> Result<Response<Bytes>, String> {
+async fn decide(engine: &Engine, body: &[u8]) -> Result<Response<Bytes>, String> {
     let body =
         str::from_utf8(body).map_err(|_| "The body is not UTF-8.")?.trim_start_matches('\u{feff}');
     let unreadable = |error: serde_json::Error| match error.is_data() {
@@ -31,16 +33,17 @@ fn decide(engine: &Engine, body: &[u8]) -> Result<Response<Bytes>, String> {
 
     if !body.trim_start().starts_with('[') {
         let Asked(request) = serde_json::from_str(body).map_err(unreadable)?;
-        let decision = engine.check(&request).map_err(|error| error.to_string())?;
+        let decision = engine.submit(&request).map_err(|error| error.to_string())?.await;
         let mut response = json::respond(decision.status(), &Answer::from(&decision));
         decision.write_headers(response.headers_mut());
         return Ok(response);
     }
 
     let Batch(requests) = serde_json::from_str(body).map_err(unreadable)?;
-    let decisions = engine
-        .check_each(&requests)
+    let pending = engine
+        .submit_each(&requests)
         .map_err(|(index, error)| format!("At index {index}: {error}"))?;
+    let decisions = futures_util::future::join_all(pending).await;
     Ok(json::respond(200, &decisions.iter().map(Answer::from).collect::<Vec<_>>()))
 }
 

@@ -75,7 +75,7 @@ impl Api {
                 response
             }
             Route::Check => match json::read_body(request).await {
-                Ok(body) => check::answer(&self.engine, &body),
+                Ok(body) => check::answer(&self.engine, &body).await,
                 Err(response) => response,
             },
         }

@@ -65,9 +65,10 @@ impl Compiler<'_> {
         let client_picks_tier =
             conditions.any(|condition| self.client_can_vary(&condition.read, &key));
 
+        let sharing = self.accept(super::sharing::sharing(spec, &tiers))?;
         Some(Limit {
             counts_each_tier: client_picks_tier && tiers.first()?.rule.is_bucket(),
-            identity: self.identity(&spec.name, &key, &tiers.first()?.quota),
+            identity: self.identity(&spec.name, &key, &tiers.first()?.quota, sharing.shards),
             name: spec.name.to_string(),
             selects,
             except,
@@ -79,6 +80,7 @@ impl Compiler<'_> {
             overrides,
             shadow: spec.shadow.unwrap_or(false),
             fallback,
+            sharing,
         })
     }
 
@@ -110,11 +112,12 @@ impl Compiler<'_> {
         }
     }
 
-    fn identity(&self, name: &str, key: &[Read], quota: &Quota) -> Vec<u8> {
+    fn identity(&self, name: &str, key: &[Read], quota: &Quota, shards: u64) -> Vec<u8> {
         let mut parts = Parts::default();
         parts.push(name.as_bytes());
         parts.push(quota.algorithm().name().as_bytes());
         parts.push_number(if quota.algorithm().is_bucket() { 0 } else { quota.rate.period() });
+        parts.push_number(shards);
         key.iter().for_each(|read| parts.push(self.attributes.name(read).as_bytes()));
         parts.0.into_vec()
     }

@@ -4,6 +4,7 @@ mod attributes;
 mod clients;
 mod limit;
 mod matcher;
+mod sharing;
 
 use std::{
     hash::{DefaultHasher, Hash, Hasher},

@@ -23,7 +23,7 @@ pub(crate) use fingerprint::{Fingerprint, Fingerprinter};
 use prefetch::Whereabouts;
 pub(crate) use rules::KnownRule;
 use rules::Rules;
-pub use rules::TooManyRates;
+pub(crate) use rules::TooManyRates;
 use shard::Shard;
 
 pub(crate) const DEFAULT_MAX_MEMORY: usize = 1 << 30;
@@ -139,15 +139,16 @@ impl MemoryStore {
         self.lock(self.shared.shard_of(key), now).decide(&self.shared, key, rule, cost, true)
     }
 
-    /// Charges every counter or none, and reports each one's position and outcome, in order. No counter may
+    /// Asks every counter and, if `charge` is set, charges all or none. It reports each one's position and outcome, in order. No counter may
     /// appear twice.
-    pub(crate) fn charge_all<'a>(
+    pub(crate) fn decide_all<'a>(
         &self,
         charges: impl ExactSizeIterator<Item = Charge<'a>> + Clone,
         now: Micros,
+        charge: bool,
         mut report: impl FnMut(usize, Outcome),
     ) {
-        if charges.len() == 1 {
+        if charges.len() == 1 && charge {
             return charges
                 .for_each(|one| report(0, self.charge(one.key, one.rule, one.cost, now)));
         }
@@ -161,9 +162,10 @@ impl MemoryStore {
         let mut locked: SmallVec<[_; 8]> = order.iter().map(|&at| self.lock(at, now)).collect();
         let position = |key| order.partition_point(|&at| at < self.shared.shard_of(key));
 
-        let all_fit = charges.clone().all(|Charge { key, rule, cost, shadow }| {
-            shadow || locked[position(key)].fits(&self.shared, key, rule, cost)
-        });
+        let all_fit = charge
+            && charges.clone().all(|Charge { key, rule, cost, shadow }| {
+                shadow || locked[position(key)].fits(&self.shared, key, rule, cost)
+            });
         for (nth, Charge { key, rule, cost, .. }) in charges.enumerate() {
             report(nth, locked[position(key)].decide(&self.shared, key, rule, cost, all_fit));
         }

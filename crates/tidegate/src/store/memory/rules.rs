@@ -21,7 +21,7 @@ pub(crate) struct KnownRule {
 /// The store cannot tell any more rules apart.
 #[derive(Debug, thiserror::Error)]
 #[error("more than {MAX_RULES} different rates since this process started; restart it")]
-pub struct TooManyRates;
+pub(crate) struct TooManyRates;
 
 #[derive(Default)]
 pub(super) struct Rules(RwLock<Registry>);

@@ -1,0 +1,63 @@
+//! A rule and its state as plain numbers below 2^53, for a store that does the admitting itself.
+
+use crate::{
+    Micros, Rule, State,
+    rule::Kind,
+    window::{self, FixedWindow, Span, Window},
+};
+
+/// All that is needed to admit under a [`Rule`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "each variant explains its fields")]
+pub enum Terms {
+    /// `tokens` arrive every `micros`. A fraction of a token is counted in parts of `1 / micros`.
+    /// After an admission at most `ceiling` (whole tokens, parts) may be missing.
+    Bucket { tokens: u64, micros: Micros, burst: u64, ceiling: (u64, u64) },
+    /// Windows of `period` from the epoch, or with `None`, [those of a calendar](Rule::window_end).
+    Fixed { limit: u64, period: Option<Micros> },
+    /// At most `limit` in any `period`.
+    Log { limit: u64, period: Micros },
+    /// At most `limit` over `slices` slices of `period` and the fading one before them.
+    Sliding { limit: u64, period: Micros, slices: u64 },
+}
+
+impl Rule {
+    /// The rule's numbers.
+    pub fn terms(&self) -> Terms {
+        match &self.0 {
+            Kind::Bucket(bucket) => bucket.terms(),
+            &Kind::Window(Window { limit, ref span }) => match span {
+                Span::Fixed(FixedWindow::Every(period)) => {
+                    Terms::Fixed { limit, period: Some(*period) }
+                }
+                Span::Fixed(_) => Terms::Fixed { limit, period: None },
+                Span::Log(log) => Terms::Log { limit, period: log.period },
+                Span::Sliding(sliding) => sliding.terms(limit),
+            },
+        }
+    }
+
+    /// For a fixed window, the end of the one that holds `now`.
+    pub fn window_end(&self, now: Micros) -> Option<Micros> {
+        match &self.0 {
+            Kind::Window(Window { span: Span::Fixed(fixed), .. }) => Some(fixed.end_of(now)),
+            _ => None,
+        }
+    }
+
+    /// For a bucket, the state in which `missing` (whole tokens, parts) was missing at `at`.
+    pub fn bucket_state(&self, at: Micros, missing: (u64, u64)) -> Option<State> {
+        match &self.0 {
+            Kind::Bucket(bucket) => Some(State::Word(bucket.full_at(at, missing))),
+            Kind::Window(_) => None,
+        }
+    }
+}
+
+impl State {
+    /// A window's state, from stamps and their numbers of hits, oldest first. A fixed window's one
+    /// stamp is its end.
+    pub fn from_hits(hits: impl ExactSizeIterator<Item = (Micros, u64)>) -> Self {
+        window::from_hits(hits)
+    }
+}

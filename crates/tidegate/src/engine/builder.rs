@@ -1,0 +1,119 @@
+//! Setting up an engine.
+
+use std::{hash::RandomState, sync::Arc};
+
+use arc_swap::ArcSwap;
+
+use super::{Engine, Loaded};
+use crate::{
+    Clock, Policy,
+    store::memory::{DEFAULT_MAX_MEMORY, MemoryStore, TooManyRates},
+};
+
+/// An engine cannot start, or cannot take a policy.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum EngineError {
+    /// A counter names its rate by number, and the numbers have run out.
+    #[error("{}", TooManyRates)]
+    TooManyRates,
+    /// Redis's settings are wrong.
+    #[cfg(feature = "redis")]
+    #[error(transparent)]
+    Redis(#[from] crate::RedisError),
+}
+
+impl From<TooManyRates> for EngineError {
+    fn from(_: TooManyRates) -> Self {
+        Self::TooManyRates
+    }
+}
+
+/// The settings of an [`Engine`].
+#[derive(Debug)]
+#[must_use]
+pub struct EngineBuilder {
+    policy: Policy,
+    max_memory: usize,
+    clock: Option<Clock>,
+    #[cfg(feature = "redis")]
+    redis: Option<crate::RedisSettings>,
+}
+
+impl EngineBuilder {
+    pub(super) fn new(policy: Policy) -> Self {
+        Self {
+            policy,
+            max_memory: DEFAULT_MAX_MEMORY,
+            clock: None,
+            #[cfg(feature = "redis")]
+            redis: None,
+        }
+    }
+
+    /// As [`LimiterBuilder::max_memory`](crate::LimiterBuilder::max_memory), for all the limits together.
+    pub fn max_memory(self, bytes: usize) -> Self {
+        Self { max_memory: bytes, ..self }
+    }
+
+    /// Reads the time from a [`ManualClock`](crate::ManualClock). So will Redis, if there is one.
+    pub fn clock(self, clock: impl Into<Clock>) -> Self {
+        Self { clock: Some(clock.into()), ..self }
+    }
+
+    /// Shares the counters with every engine that uses the same Redis and prefix.
+    ///
+    /// [`build`](Self::build) then blocks for a first attempt to connect. It fails on a wrong password
+    /// or certificate. If Redis is merely down, the engine starts under `on_store_error` and joins
+    /// when it can.
+    ///
+    /// ```no_run
+    /// # async fn example() -> Result<(), Box<dyn std::error::Error>> {
+    /// use tidegate::{Engine, Policy, Request};
+    ///
+    /// let engine = Engine::builder(Policy::load("policy.yaml")?).redis("redis://127.0.0.1".parse()?).build()?;
+    /// let decision = engine.submit(&Request::new().with("user", "alice"))?.await;
+    /// # Ok(()) }
+    /// ```
+    #[cfg(feature = "redis")]
+    pub fn redis(self, settings: crate::RedisSettings) -> Self {
+        Self { redis: Some(settings), ..self }
+    }
+
+    /// Builds the engine.
+    pub fn build(self) -> Result<Engine, EngineError> {
+        let (memory, secret) = (Arc::new(MemoryStore::new(self.max_memory)), RandomState::new());
+        let clock = self.clock.unwrap_or_default();
+        #[cfg(feature = "redis")]
+        let started = self
+            .redis
+            .map(|settings| crate::store::redis::RedisStore::start(settings, clock.clone()));
+        let engine = Engine {
+            loaded: ArcSwap::from_pointee(Loaded::new(
+                Arc::new(self.policy),
+                &memory,
+                &secret,
+                None,
+            )?),
+            reloading: Default::default(),
+            #[cfg(feature = "redis")]
+            fleet: started.transpose()?.map(|(redis, membership)| {
+                (
+                    Arc::new(super::fleet::Fleet {
+                        redis,
+                        memory: memory.clone(),
+                        clock: clock.clone(),
+                    }),
+                    membership,
+                )
+            }),
+            memory,
+            secret,
+            clock,
+        };
+        if engine.nodes().is_some() {
+            engine.install(engine.policy())?;
+        }
+        Ok(engine)
+    }
+}

@@ -1,0 +1,368 @@
+//! One request's way through the stores.
+//!
+//! One Redis server takes all its counters in one atomic call. A Cluster takes them slot by slot, and
+//! this node's own counters come last. If a later step refuses, the earlier ones are given back. That
+//! can cost a bucket the refill of the moment between, so the shared counters, which refill fastest
+//! and matter to everyone, go in the last step, where nothing is ever given back.
+
+use std::sync::Arc;
+
+use arc_swap::Guard;
+use futures_util::future::join_all;
+use smallvec::{SmallVec, smallvec};
+use tidegate_core::{Micros, Outcome};
+
+use super::{Fleet, Remote};
+use crate::{
+    Decision,
+    engine::{
+        Loaded,
+        plan::{Denial, Plan, Planned},
+    },
+    policy::{limit::Limit, spec::OnStoreError},
+    store::redis::{
+        Undecided,
+        recall::{Prepayment, Recalled},
+        wire::{Action, Block, Counter, Operation, Operations, Readings},
+    },
+};
+
+pub(super) struct Attempt {
+    loaded: Arc<Loaded>,
+    parts: SmallVec<[Part; 2]>,
+    denial: Option<Denial>,
+    /// By our clock.
+    began: Micros,
+    /// By Redis's, once it has told us.
+    decided: Option<Micros>,
+    store_failed: bool,
+}
+
+struct Part {
+    planned: Planned,
+    stage: Stage,
+    /// The best that is known so far. `None` if the limit has no say.
+    outcome: Option<Outcome>,
+}
+
+enum Stage {
+    /// For this node's own counters.
+    Local,
+    ToAsk(Counter, Option<Block>),
+    /// Taken from a lease.
+    Prepaid(Counter, Prepayment),
+    /// Taken in Redis, with this receipt.
+    Charged(Counter, Micros),
+    /// Nothing is held and nothing is left to do.
+    Settled,
+}
+
+/// Positions in [`Attempt::parts`] that go to Redis together.
+type Group = SmallVec<[usize; 4]>;
+
+impl Attempt {
+    pub(super) fn new(fleet: &Fleet, loaded: Arc<Loaded>, plan: &Plan, now: Micros) -> Self {
+        let parts = plan.charges.iter().map(|&planned| Part {
+            planned,
+            stage: Stage::Local,
+            outcome: None,
+        });
+        let mut attempt = Self {
+            loaded,
+            parts: parts.collect(),
+            denial: plan.denial,
+            began: now,
+            decided: None,
+            store_failed: false,
+        };
+        attempt.consult(fleet);
+        attempt
+    }
+
+    fn limit(&self, part: &Part) -> &Limit {
+        &self.loaded.policy.limits[part.planned.limit as usize]
+    }
+
+    fn remote(&self, part: &Part) -> Option<&Remote> {
+        self.loaded.counters[part.planned.limit as usize].remote.as_ref()
+    }
+
+    /// Finds out what can be known without Redis.
+    fn consult(&mut self, fleet: &Fleet) {
+        for at in 0..self.parts.len() {
+            let part = &self.parts[at];
+            let Some(remote) = self.remote(part) else { continue };
+            let (stage, outcome) = match remote.choose(&fleet.redis, &part.planned, self.began) {
+                (_, Recalled::Refused(outcome)) => (Stage::Settled, outcome),
+                (counter, Recalled::Prepaid(outcome, prepayment)) => {
+                    (Stage::Prepaid(counter, prepayment), outcome)
+                }
+                (counter, Recalled::Unknown(outcome, block)) => {
+                    (Stage::ToAsk(counter, block), outcome)
+                }
+            };
+            self.parts[at] = Part { stage, outcome: Some(outcome), ..self.parts[at] };
+        }
+        if self.parts.iter().any(|part| matches!(part.stage, Stage::ToAsk(..))) {
+            self.ask_memory(fleet, false);
+        }
+    }
+
+    fn refuses(&self, part: &Part) -> bool {
+        let is_known = !matches!(part.stage, Stage::ToAsk(..));
+        is_known && !self.limit(part).shadow && part.outcome.is_some_and(|outcome| !outcome.fits())
+    }
+
+    fn is_refused(&self) -> bool {
+        self.denial.is_some() || self.parts.iter().any(|part| self.refuses(part))
+    }
+
+    pub(super) fn needs_redis(&self, fleet: &Fleet) -> bool {
+        self.parts.iter().any(|part| matches!(part.stage, Stage::ToAsk(..)))
+            && !(self.is_refused() && fleet.redis.remembers_exhausted())
+    }
+
+    pub(super) async fn run(mut self, fleet: &Fleet) -> Decision {
+        // A lease of ours that has just lapsed may hold the very tokens that this request needs.
+        if self.parts.iter().any(|part| matches!(part.stage, Stage::ToAsk(_, Some(_)))) {
+            fleet.redis.send_returns().await;
+        }
+        // A shard that turns out to be empty is now known to be, and the next try passes over it.
+        let shards = self
+            .parts
+            .iter()
+            .filter_map(|part| self.remote(part))
+            .map(|remote| remote.shards() - 1);
+        for _ in 0..shards.sum() {
+            self.ask_redis(fleet).await;
+            let is_sharded =
+                |part: &Part| self.remote(part).is_some_and(|remote| remote.shards() > 1);
+            let mut refusing = self.parts.iter().filter(|part| self.refuses(part));
+            if self.store_failed || !self.is_refused() || !refusing.all(is_sharded) {
+                break;
+            }
+            self.give_back(fleet).await;
+            self.release_prepayments(fleet);
+            self.consult(fleet);
+            if !self.needs_redis(fleet) {
+                break;
+            }
+        }
+        if self.needs_redis(fleet) {
+            self.ask_redis(fleet).await;
+        }
+
+        let admitted = self.charge_locally(fleet);
+        if !admitted {
+            self.give_back(fleet).await;
+        }
+        self.conclude(fleet, admitted)
+    }
+
+    fn groups(
+        &self,
+        fleet: &Fleet,
+        stage_counter: impl Fn(&Stage) -> Option<&Counter>,
+    ) -> SmallVec<[Group; 2]> {
+        let is_cluster = fleet.redis.is_cluster();
+        let mut groups = SmallVec::<[(_, Group); 2]>::new();
+        for (at, counter) in self
+            .parts
+            .iter()
+            .enumerate()
+            .filter_map(|(at, part)| Some((at, stage_counter(&part.stage)?)))
+        {
+            let tag = is_cluster.then_some(counter.id.tag);
+            match groups.iter_mut().find(|(other, _)| *other == tag) {
+                Some((_, group)) => group.push(at),
+                None => groups.push((tag, smallvec![at])),
+            }
+        }
+        groups.sort_by_key(|(_, group)| {
+            group.iter().any(|&at| self.limit(&self.parts[at]).key.is_empty())
+        });
+        groups.into_iter().map(|(_, group)| group).collect()
+    }
+
+    async fn ask_redis(&mut self, fleet: &Fleet) {
+        let mut groups = self.groups(fleet, |stage| match stage {
+            Stage::ToAsk(counter, _) => Some(counter),
+            _ => None,
+        });
+        let mut learnt = SmallVec::<[(Group, Operations, Readings); 1]>::new();
+        while let Some(last) = groups.pop() {
+            // All but the last go at once.
+            let mut answers = SmallVec::<[_; 1]>::new();
+            if groups.is_empty() {
+                answers.push((fleet.redis.decide(self.operations(&last)).await, last));
+            } else {
+                let earlier = std::mem::replace(&mut groups, smallvec![last]);
+                let sent = join_all(
+                    earlier.iter().map(|group| fleet.redis.decide(self.operations(group))),
+                );
+                answers.extend(sent.await.into_iter().zip(earlier));
+            }
+            for (answer, group) in answers {
+                match answer {
+                    Ok((operations, readings)) => {
+                        self.take_in(&group, &operations, &readings);
+                        learnt.push((group, operations, readings));
+                    }
+                    Err(Undecided::Apart) => {
+                        groups.insert_many(0, group.into_iter().map(|at| smallvec![at]))
+                    }
+                    Err(Undecided::StoreError) => {
+                        group.into_iter().for_each(|at| self.fall_back(at))
+                    }
+                }
+            }
+        }
+
+        // When one counter has run out, the others are kept too: a refusal reports them all.
+        let mut counters =
+            learnt.iter().flat_map(|(_, operations, readings)| operations.iter().zip(readings));
+        let ran_out = counters.any(|(operation, reading)| {
+            !operation.counter.rule.fits(&reading.state, reading.now, operation.amount)
+        });
+        for (group, operations, readings) in &learnt {
+            for ((&at, operation), reading) in group.iter().zip(operations).zip(readings) {
+                let needs_recall = self.remote(&self.parts[at]).is_some_and(Remote::needs_recall);
+                fleet.redis.recall.learn(
+                    operation,
+                    reading,
+                    self.began,
+                    needs_recall || ran_out && fleet.redis.remembers_exhausted(),
+                );
+            }
+        }
+    }
+
+    fn operations(&self, group: &Group) -> Operations {
+        let is_refused = self.is_refused();
+        let operation = |&at: &usize| {
+            let part = &self.parts[at];
+            let Stage::ToAsk(counter, block) = &part.stage else { return None };
+            let action = match block {
+                _ if is_refused => Action::Ask,
+                _ if self.limit(part).shadow => Action::Shadow,
+                Some(block) => Action::Lease(*block),
+                None => Action::Charge,
+            };
+            Some(Operation { counter: counter.clone(), amount: part.planned.cost, action })
+        };
+        group.iter().filter_map(operation).collect()
+    }
+
+    fn take_in(&mut self, group: &Group, operations: &Operations, readings: &Readings) {
+        let was_charged =
+            operations.iter().zip(readings).all(|(operation, reading)| match operation.action {
+                Action::Ask => false,
+                Action::Shadow => true,
+                _ => reading.fits,
+            });
+        for ((&at, operation), reading) in group.iter().zip(operations).zip(readings) {
+            let (part, rule) = (&mut self.parts[at], &operation.counter.rule);
+            let receipt = rule.receipt(&reading.state, reading.now);
+            part.stage = match was_charged && reading.fits && operation.amount > 0 {
+                true => Stage::Charged(operation.counter.clone(), receipt),
+                false => Stage::Settled,
+            };
+            // What was leased beyond this request is still there to be used.
+            let mut unleased = reading.clone();
+            rule.refund(&mut unleased.state, reading.now, reading.leased, receipt);
+            part.outcome = Some(unleased.outcome(operation));
+            self.decided = Some(reading.now);
+        }
+    }
+
+    fn fall_back(&mut self, at: usize) {
+        let (limit, position) =
+            (self.limit(&self.parts[at]), self.parts[at].planned.limit as usize);
+        let stage = match limit.sharing.on_store_error {
+            OnStoreError::Local => Stage::Local,
+            OnStoreError::Deny if !limit.shadow => {
+                self.denial = self.denial.or(Some(Denial::StoreDown { limit: position }));
+                Stage::Settled
+            }
+            _ => Stage::Settled,
+        };
+        self.store_failed = true;
+        self.parts[at] = Part { stage, outcome: None, ..self.parts[at] };
+    }
+
+    fn ask_memory(&mut self, fleet: &Fleet, charge: bool) {
+        let local: Group = (0..self.parts.len())
+            .filter(|&at| matches!(self.parts[at].stage, Stage::Local))
+            .collect();
+        if local.is_empty() {
+            return;
+        }
+        let charges: SmallVec<[_; 4]> = local.iter().map(|&at| self.parts[at].planned).collect();
+        let charges = charges.iter().map(|planned| self.loaded.charge(planned));
+        fleet.memory.decide_all(charges, fleet.clock.now(), charge, |nth, outcome| {
+            self.parts[local[nth]].outcome = Some(outcome)
+        });
+    }
+
+    /// The last step. Says whether the request is admitted.
+    pub(super) fn charge_locally(&mut self, fleet: &Fleet) -> bool {
+        self.ask_memory(fleet, !self.is_refused());
+        !self.is_refused()
+    }
+
+    /// One that fails is lost, which only ever admits less.
+    async fn give_back(&mut self, fleet: &Fleet) {
+        let refund = |(at, part): (usize, &Part)| {
+            let Stage::Charged(counter, receipt) = &part.stage else { return None };
+            let refund = Operation {
+                counter: counter.clone(),
+                amount: part.planned.cost,
+                action: Action::Refund { receipt: *receipt },
+            };
+            Some(async move { (at, fleet.redis.decide(smallvec![refund]).await) })
+        };
+        let refunds: Vec<_> = self.parts.iter().enumerate().filter_map(refund).collect();
+        for (at, answer) in join_all(refunds).await {
+            self.parts[at].stage = Stage::Settled;
+            for (refund, reading) in
+                answer.iter().flat_map(|(operations, readings)| operations.iter().zip(readings))
+            {
+                fleet.redis.recall.learn(refund, reading, self.began, false);
+                self.parts[at].outcome = Some(reading.outcome(refund));
+            }
+        }
+    }
+
+    fn release_prepayments(&mut self, fleet: &Fleet) {
+        for part in &mut self.parts {
+            if let Stage::Prepaid(counter, prepayment) = &part.stage {
+                fleet.redis.recall.put_back(counter, part.planned.cost, *prepayment);
+                part.stage = Stage::Settled;
+            }
+        }
+    }
+
+    pub(super) fn conclude(mut self, fleet: &Fleet, admitted: bool) -> Decision {
+        if !admitted {
+            self.release_prepayments(fleet);
+        }
+        let mut decision = Decision::new(
+            Guard::from_inner(self.loaded.clone()),
+            self.decided.unwrap_or(self.began),
+            self.denial,
+        );
+        decision.store_failed = self.store_failed;
+        for part in self.parts.iter().filter(|_| self.denial.is_none()) {
+            let Some(mut outcome) = part.outcome else { continue };
+            if !matches!(part.stage, Stage::Local)
+                && self.remote(part).is_some_and(|remote| remote.shards() > 1)
+            {
+                outcome = outcome
+                    .for_whole(self.limit(part).tiers[part.planned.tier as usize].rule.capacity());
+            }
+            decision.record(&part.planned, outcome);
+        }
+        decision.conclude();
+        decision
+    }
+}

@@ -1,0 +1,163 @@
+//! Opens one connection: TCP, TLS and the login. Nothing here retries.
+
+use std::{pin::Pin, sync::Arc, time::Duration};
+
+use redis::{
+    AsyncConnectionConfig, Cmd, ErrorKind, FromRedisValue, RedisConnectionInfo,
+    aio::MultiplexedConnection,
+};
+use rustls::pki_types::ServerName;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+};
+use tokio_rustls::TlsConnector;
+
+use super::settings::{Address, Login, RedisError, RedisSettings};
+use crate::tls;
+
+/// For connecting and the first exchange, which take several round trips.
+const DIAL_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// Why a server could not be used.
+#[derive(Clone, Debug)]
+pub(super) struct Trouble {
+    pub(super) text: String,
+    /// Waiting will not help: someone has to change a setting.
+    pub(super) is_misconfiguration: bool,
+}
+
+impl Trouble {
+    pub(super) fn passing(text: impl ToString) -> Self {
+        Self { text: text.to_string(), is_misconfiguration: false }
+    }
+
+    pub(super) fn lasting(text: impl ToString) -> Self {
+        Self { text: text.to_string(), is_misconfiguration: true }
+    }
+
+    pub(super) fn at(self, address: &Address) -> Self {
+        Self { text: format!("Redis at {address}: {}", self.text), ..self }
+    }
+}
+
+impl From<redis::RedisError> for Trouble {
+    fn from(error: redis::RedisError) -> Self {
+        let text = error.to_string();
+        match (error.kind(), error.code()) {
+            (ErrorKind::AuthenticationFailed, _) if !text.contains("max number of clients") => {
+                Self::lasting("the user or password is wrong")
+            }
+            (_, Some("NOAUTH")) => Self::lasting("it needs a password; put one in the URL"),
+            (_, Some("NOPERM" | "DENIED" | "CROSSSLOT")) => Self::lasting(text),
+            (ErrorKind::Parse, _) => Self::lasting("it does not answer as Redis does"),
+            _ if text.contains("Error compiling script") => {
+                Self::lasting("Redis 7 or later is needed")
+            }
+            _ if [
+                "switch database",
+                "unknown command",
+                "ACL failure",
+                "can't access",
+                "can't run",
+                "fatal alert",
+            ]
+            .iter()
+            .any(|words| text.contains(words)) =>
+            {
+                Self::lasting(text)
+            }
+            _ => Self::passing(text),
+        }
+    }
+}
+
+pub(super) struct Dialler {
+    tls: Option<TlsConnector>,
+}
+
+pub(super) struct Connection {
+    pub(super) commands: MultiplexedConnection,
+    /// Moves the bytes, and so must be polled. It ends when the connection closes.
+    pub(super) traffic: Pin<Box<dyn Future<Output = ()> + Send>>,
+}
+
+impl Dialler {
+    pub(super) fn new(settings: &RedisSettings) -> Result<Self, RedisError> {
+        if !settings.uses_tls {
+            let has_files = settings.authorities.is_some() || settings.identity.is_some();
+            return if has_files {
+                Err(RedisError("certificates for Redis need a rediss:// URL".into()))
+            } else {
+                Ok(Self { tls: None })
+            };
+        }
+        let identity =
+            settings.identity.as_ref().map(|(certificate, key)| (&**certificate, &**key));
+        let config = tls::client_config(settings.authorities.as_deref(), identity)
+            .map_err(|error| RedisError(error.to_string()))?;
+        Ok(Self { tls: Some(Arc::new(config).into()) })
+    }
+
+    pub(super) async fn dial(
+        &self,
+        address: &Address,
+        login: &Login,
+    ) -> Result<Connection, Trouble> {
+        in_time(async {
+            let stream = TcpStream::connect((address.0.as_str(), address.1))
+                .await
+                .map_err(Trouble::passing)?;
+            stream.set_nodelay(true).map_err(Trouble::passing)?;
+            let Some(tls) = &self.tls else { return log_in(stream, login).await };
+            let name = ServerName::try_from(address.0.clone()).map_err(Trouble::lasting)?;
+            let stream = tls.connect(name, stream).await.map_err(|error| Trouble {
+                is_misconfiguration: error.kind() == std::io::ErrorKind::InvalidData,
+                text: format!("TLS: {error}"),
+            })?;
+            log_in(stream, login).await
+        })
+        .await
+    }
+}
+
+async fn log_in(
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    login: &Login,
+) -> Result<Connection, Trouble> {
+    let mut info = RedisConnectionInfo::default().set_db(login.database).set_skip_set_lib_name();
+    if let Some(user) = &login.user {
+        info = info.set_username(user);
+    }
+    if let Some(password) = &login.password {
+        info = info.set_password(password);
+    }
+    let config = AsyncConnectionConfig::new().set_response_timeout(None);
+    let (commands, traffic) = MultiplexedConnection::new_with_config(&info, stream, config).await?;
+    Ok(Connection { commands, traffic: Box::pin(traffic) })
+}
+
+impl Connection {
+    /// One command, outside the stream of decisions. The outer error is the connection's.
+    pub(super) async fn ask<T: FromRedisValue>(
+        &mut self,
+        command: &Cmd,
+    ) -> Result<redis::RedisResult<T>, Trouble> {
+        in_time(async {
+            let mut answer = std::pin::pin!(command.query_async(&mut self.commands));
+            tokio::select! {
+                biased;
+                answer = &mut answer => Ok(answer),
+                // Its last words may say why.
+                () = &mut self.traffic => Err(answer.await.err().map_or(Trouble::passing("it closed the connection"), Trouble::from)),
+            }
+        })
+        .await
+    }
+}
+
+async fn in_time<T>(work: impl Future<Output = Result<T, Trouble>>) -> Result<T, Trouble> {
+    tokio::time::timeout(DIAL_TIMEOUT, work)
+        .await
+        .unwrap_or_else(|_| Err(Trouble::passing("it did not answer")))
+}

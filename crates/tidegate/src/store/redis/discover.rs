@@ -1,0 +1,121 @@
+//! Finds out which server holds each tag: one server, a Sentinel's primary, or a Cluster's nodes.
+
+use redis::{Value, cmd};
+
+use super::{
+    dial::{Connection, Dialler, Trouble},
+    naming::Tag,
+    settings::{Address, RedisSettings},
+};
+
+pub(super) struct Layout {
+    /// By tag. `None` for a slot that no node serves.
+    pub(super) owners: Vec<Option<Address>>,
+    pub(super) is_cluster: bool,
+}
+
+impl Layout {
+    fn single(address: Address) -> Self {
+        Self { owners: vec![Some(address); Tag::COUNT], is_cluster: false }
+    }
+}
+
+pub(super) struct Discovery<'a> {
+    settings: &'a RedisSettings,
+    dialler: &'a Dialler,
+    /// The seeds, then any Cluster nodes learnt since, with the last to answer first.
+    contacts: Vec<Address>,
+    /// Kept, as Sentinels are asked every second.
+    open: Option<Connection>,
+}
+
+impl<'a> Discovery<'a> {
+    pub(super) fn new(settings: &'a RedisSettings, dialler: &'a Dialler) -> Self {
+        Self { settings, dialler, contacts: settings.seeds.clone(), open: None }
+    }
+
+    pub(super) async fn layout(&mut self) -> Result<Layout, Trouble> {
+        let mut troubles = Vec::new();
+        for _ in 0..self.contacts.len() {
+            let contact = self.contacts[0].clone();
+            match self.ask(&contact).await {
+                Ok(layout) => {
+                    if layout.is_cluster {
+                        self.contacts.truncate(1);
+                        for known in layout.owners.iter().flatten().chain(&self.settings.seeds) {
+                            if !self.contacts.contains(known) {
+                                self.contacts.push(known.clone());
+                            }
+                        }
+                    }
+                    return Ok(layout);
+                }
+                Err(trouble) => troubles.push(trouble.at(&contact)),
+            }
+            self.contacts.rotate_left(1);
+        }
+        Err(troubles
+            .into_iter()
+            .max_by_key(|trouble| trouble.is_misconfiguration)
+            .unwrap_or(Trouble::passing("no address")))
+    }
+
+    async fn ask(&mut self, contact: &Address) -> Result<Layout, Trouble> {
+        let Some((name, login)) = &self.settings.sentinel else {
+            return slots(self.dialler.dial(contact, &self.settings.login).await?, contact).await;
+        };
+        let mut sentinel = match self.open.take() {
+            Some(open) => open,
+            None => self.dialler.dial(contact, login).await?,
+        };
+        let primary =
+            sentinel.ask(cmd("SENTINEL").arg("get-master-addr-by-name").arg(name)).await?;
+        let primary: Option<(String, u16)> = primary.map_err(|error| match error.code() {
+            Some("NOAUTH") => Trouble::lasting(
+                "this Sentinel needs a password; add ?sentinel_password=… to the URL",
+            ),
+            _ => error.into(),
+        })?;
+        let (host, port) = primary.ok_or_else(|| {
+            Trouble::lasting(format!("this Sentinel knows no primary named `{name}`"))
+        })?;
+        self.open = Some(sentinel);
+        Ok(Layout::single(Address(host, port)))
+    }
+}
+
+async fn slots(mut connection: Connection, contact: &Address) -> Result<Layout, Trouble> {
+    let ranges: Vec<Vec<Value>> = match connection.ask(cmd("CLUSTER").arg("SLOTS")).await? {
+        Ok(ranges) => ranges,
+        // No Cluster, or a user that may not ask. If it is one after all, a MOVED will say so.
+        Err(error)
+            if matches!(error.code(), Some("ERR" | "NOPERM"))
+                && !error.to_string().contains("max number") =>
+        {
+            return Ok(Layout::single(contact.clone()));
+        }
+        Err(error) => return Err(error.into()),
+    };
+    let owner = |tag: Tag| {
+        ranges.iter().find_map(|range| {
+            let [Value::Int(first), Value::Int(last), Value::Array(primary), ..] = &range[..]
+            else {
+                return None;
+            };
+            let [host, Value::Int(port), ..] = &primary[..] else { return None };
+            let host: String = redis::from_redis_value_ref(host).unwrap_or_default();
+            (*first..=*last)
+                .contains(&tag.slot().into())
+                .then(|| named_by(contact, &host, *port as u16))
+        })
+    };
+    Ok(Layout { owners: Tag::all().map(owner).collect(), is_cluster: true })
+}
+
+/// A node that does not know its own name leaves it out, meaning the one it was reached by.
+pub(super) fn named_by(contact: &Address, host: &str, port: u16) -> Address {
+    Address(
+        if host.is_empty() { contact.0.clone() } else { host.trim_matches(['[', ']']).to_owned() },
+        port,
+    )
+}

@@ -1,0 +1,219 @@
+//! The connection to one server, the decisions waiting for it, and the breaker in front of it.
+//!
+//! An idle link sends at once. While two flights are in the air, what arrives accumulates and leaves
+//! together, so the busier a node is, the fewer calls each decision costs.
+
+use std::{collections::VecDeque, pin::pin, sync::Arc, time::Duration};
+
+use futures_util::{StreamExt, stream::FuturesUnordered};
+use parking_lot::Mutex;
+use redis::{Cmd, Value, cmd};
+use tokio::{
+    sync::{Notify, oneshot},
+    time::{Instant, sleep, sleep_until},
+};
+
+use super::{
+    Context,
+    dial::{Connection, Trouble},
+    flight::{Flight, Session},
+    naming::Tag,
+    settings::Address,
+    wire::{self, Answer, Operations, Readings},
+};
+
+const FLIGHTS: usize = 2;
+/// About a third of a second of Redis's time. More than this is treated as a store error.
+const MAX_WAITING: usize = 65_536;
+const REDIAL_EVERY: Duration = Duration::from_millis(200);
+
+/// How a decision is to travel.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Route {
+    /// With others of this tag, or with any others if `None`.
+    Shared(Option<Tag>),
+    /// In a call of its own, as during a slot's migration.
+    Alone,
+    /// Alone, to the node that is importing its slot.
+    Asking,
+}
+
+/// Why a decision came back undecided.
+#[derive(Clone, Debug)]
+pub(super) enum Bounce {
+    /// It may or may not have run, and so is never sent again.
+    Failed,
+    /// The rest certainly did not run.
+    Again,
+    Moved(Address),
+    Ask(Address),
+    Migrating,
+}
+
+pub(super) struct Waiting {
+    pub(super) operations: Operations,
+    pub(super) route: Route,
+    /// Dropping it reports [`Bounce::Failed`].
+    pub(super) reply: oneshot::Sender<(Operations, Result<Readings, Bounce>)>,
+}
+
+pub(super) struct Errand {
+    pub(super) command: Cmd,
+    pub(super) reply: oneshot::Sender<redis::RedisResult<Value>>,
+}
+
+#[derive(Default)]
+pub(super) struct Queue {
+    pub(super) decisions: VecDeque<Waiting>,
+    pub(super) errands: Vec<Errand>,
+    /// The breaker. While it is open, callers are answered at once.
+    trouble: Option<Trouble>,
+}
+
+pub(super) struct Link {
+    pub(super) address: Address,
+    queue: Mutex<Queue>,
+    wake: Notify,
+}
+
+impl Link {
+    pub(super) fn new(address: Address) -> Arc<Self> {
+        Arc::new(Self { address, queue: Mutex::default(), wake: Notify::new() })
+    }
+
+    pub(super) fn trouble(&self) -> Option<Trouble> {
+        self.queue.lock().trouble.clone()
+    }
+
+    /// Queues the decision before it returns, so decisions reach Redis in the order they were made.
+    pub(super) fn decide(
+        &self,
+        operations: Operations,
+        route: Route,
+    ) -> oneshot::Receiver<(Operations, Result<Readings, Bounce>)> {
+        let (reply, receiver) = oneshot::channel();
+        self.enqueue(|queue| queue.decisions.push_back(Waiting { operations, route, reply }));
+        receiver
+    }
+
+    pub(super) async fn run_errand(&self, command: Cmd) -> Result<Value, Trouble> {
+        let (reply, receiver) = oneshot::channel();
+        self.enqueue(|queue| queue.errands.push(Errand { command, reply }));
+        match receiver.await {
+            Ok(answer) => answer.map_err(|error| Trouble::from(error).at(&self.address)),
+            Err(_) => Err(self
+                .trouble()
+                .unwrap_or_else(|| Trouble::passing("it is slow to connect").at(&self.address))),
+        }
+    }
+
+    fn enqueue(&self, push: impl FnOnce(&mut Queue)) {
+        let mut queue = self.queue.lock();
+        if queue.trouble.is_none() && queue.decisions.len() < MAX_WAITING {
+            push(&mut queue);
+            drop(queue);
+            self.wake.notify_one();
+        }
+    }
+
+    /// Opens the breaker, and fails everything that is waiting.
+    pub(super) fn trip(&self, trouble: Trouble) {
+        let trouble = Some(trouble.at(&self.address));
+        let failed =
+            std::mem::replace(&mut *self.queue.lock(), Queue { trouble, ..Queue::default() });
+        drop(failed);
+    }
+
+    /// Connects, serves and reconnects for as long as it is polled.
+    pub(super) async fn run(self: Arc<Self>, context: Arc<Context>) {
+        loop {
+            let started = Instant::now();
+            let trouble = match self.connect(&context).await {
+                Ok((connection, session)) => {
+                    self.queue.lock().trouble = None;
+                    self.serve(connection, &session, &context).await
+                }
+                Err(trouble) => Some(trouble),
+            };
+            // A connection that was merely closed, as idle ones are, is no outage: callers wait for
+            // the next one.
+            if let Some(trouble) = trouble {
+                self.trip(trouble);
+                context.rediscover.notify_one();
+                sleep_until(started + REDIAL_EVERY).await;
+            }
+        }
+    }
+
+    async fn connect(&self, context: &Context) -> Result<(Connection, Session), Trouble> {
+        let mut connecting = pin!(async {
+            let mut connection =
+                context.dialler.dial(&self.address, &context.settings.login).await?;
+            connection.ask::<String>(&load_script()).await??;
+            // A call with no decisions tells the time, and fails on a replica or a full server.
+            let (session, sent) = (Session::default(), Instant::now());
+            let probe = wire::encode([].into_iter(), "", &session.timing(context, sent));
+            let answer: Vec<u8> = connection.ask(&probe).await??;
+            session.set_time(
+                Answer::new(&answer).ok_or(Trouble::passing("its answer made no sense"))?.now,
+                sent,
+            );
+            Ok((connection, session))
+        });
+        loop {
+            tokio::select! {
+                biased;
+                connected = &mut connecting => return connected,
+                () = silence(context.settings.timeout) => {
+                    let mut queue = self.queue.lock();
+                    if !std::mem::take(&mut queue.decisions).is_empty() {
+                        queue.trouble = Some(Trouble::passing("it is slow to connect").at(&self.address));
+                    }
+                }
+            }
+        }
+    }
+
+    /// Returns `None` if the connection was closed, and the trouble if it has to be given up.
+    async fn serve(
+        &self,
+        mut connection: Connection,
+        session: &Session,
+        context: &Context,
+    ) -> Option<Trouble> {
+        let mut flights = FuturesUnordered::new();
+        loop {
+            while flights.len() < FLIGHTS {
+                let Some(flight) = Flight::board(&mut self.queue.lock()) else { break };
+                flights.push(flight.fly(connection.commands.clone(), self, session, context));
+            }
+            // Answers that have arrived are read before any timer is looked at. So a pause in this
+            // process is not taken for silence from Redis.
+            tokio::select! {
+                biased;
+                () = &mut connection.traffic => break,
+                Some(landed) = flights.next() => {
+                    if let Err(trouble) = landed {
+                        return Some(trouble);
+                    }
+                }
+                () = self.wake.notified(), if flights.len() < FLIGHTS => {}
+            }
+        }
+        // Some may have been answered just before the end.
+        drop(connection);
+        while flights.next().await.is_some() {}
+        None
+    }
+}
+
+pub(super) fn load_script() -> Cmd {
+    cmd("SCRIPT").arg("LOAD").arg(wire::SOURCE).take()
+}
+
+/// Waits for `timeout`, in two parts, so that however long this process is paused, some of the wait
+/// is left when it runs again.
+pub(super) async fn silence(timeout: Duration) {
+    sleep(timeout - timeout / 8).await;
+    sleep(timeout / 8).await;
+}

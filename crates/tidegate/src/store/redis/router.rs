@@ -1,0 +1,165 @@
+//! Sends each decision to the server that holds its counters, and follows redirections.
+
+use std::sync::Arc;
+
+use arc_swap::ArcSwap;
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use tokio::task::AbortHandle;
+
+use super::{
+    Context,
+    dial::Trouble,
+    discover::Layout,
+    link::{Bounce, Link, Route},
+    naming::Tag,
+    settings::Address,
+    wire::{Operations, Readings},
+};
+
+/// More than a migration and a lost script together need.
+const MOST_ATTEMPTS: usize = 8;
+
+/// Why counters were not decided.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Undecided {
+    /// They may or may not have been charged.
+    StoreError,
+    /// Nothing was charged. Their slot is migrating, so they have to be sent one by one.
+    Apart,
+}
+
+#[derive(Clone, Default)]
+struct Routes {
+    /// By tag.
+    owners: [Option<Arc<Link>>; Tag::COUNT],
+    is_cluster: bool,
+    /// Why the servers could not be found, the last time that was tried.
+    lost: Option<Trouble>,
+}
+
+pub(super) struct Router {
+    context: Arc<Context>,
+    routes: ArcSwap<Routes>,
+    links: Mutex<HashMap<Address, (Arc<Link>, AbortHandle)>>,
+}
+
+impl Router {
+    pub(super) fn new(context: Arc<Context>) -> Self {
+        Self { context, routes: ArcSwap::default(), links: Mutex::default() }
+    }
+
+    pub(super) fn is_cluster(&self) -> bool {
+        self.routes.load().is_cluster
+    }
+
+    pub(super) fn owner(&self, tag: Tag) -> Option<Arc<Link>> {
+        self.routes.load().owners[tag.index()].clone()
+    }
+
+    /// Each server that holds some of our keys, once.
+    pub(super) fn owners(&self) -> Vec<Arc<Link>> {
+        let mut owners: Vec<_> = Tag::all().filter_map(|tag| self.owner(tag)).collect();
+        owners.sort_by_key(Arc::as_ptr);
+        owners.dedup_by_key(|link| Arc::as_ptr(link));
+        owners
+    }
+
+    /// Why some counters cannot be reached, if any cannot.
+    pub(super) fn trouble(&self) -> Option<Trouble> {
+        let routes = self.routes.load();
+        routes.owners.iter().find_map(|owner| match owner {
+            Some(link) => link.trouble(),
+            None => routes
+                .lost
+                .clone()
+                .or_else(|| Some(Trouble::passing("no server is known for some slots"))),
+        })
+    }
+
+    fn link_to(&self, address: &Address) -> Arc<Link> {
+        let mut links = self.links.lock();
+        let (link, _) = links.entry(address.clone()).or_insert_with(|| {
+            let link = Link::new(address.clone());
+            (
+                link.clone(),
+                self.context.runtime.spawn(link.run(self.context.clone())).abort_handle(),
+            )
+        });
+        link.clone()
+    }
+
+    pub(super) fn install(&self, layout: Result<Layout, Trouble>) {
+        let routes = match layout {
+            // Redirections have taught us more than a server that would not show its slots.
+            Ok(layout) if self.is_cluster() && !layout.is_cluster => return,
+            Ok(Layout { owners, is_cluster }) => {
+                let owners = std::array::from_fn(|tag| {
+                    owners[tag].as_ref().map(|address| self.link_to(address))
+                });
+                Routes { owners, is_cluster, lost: None }
+            }
+            Err(trouble) => Routes { lost: Some(trouble), ..Routes::clone(&self.routes.load()) },
+        };
+        self.routes.store(Arc::new(routes));
+    }
+
+    /// Closes the links that no route and no decision holds any more.
+    pub(super) fn close_unused(&self) {
+        self.links.lock().retain(|_, (link, task)| {
+            // One reference is this one, and one is its task's.
+            let is_used = Arc::strong_count(link) > 2;
+            if !is_used {
+                task.abort();
+            }
+            is_used
+        });
+    }
+
+    /// From here on every decision is a store error.
+    pub(super) fn close_all(&self) {
+        self.routes.store(Arc::default());
+        self.links
+            .lock()
+            .drain()
+            .for_each(|(_, (link, _))| link.trip(Trouble::passing("this node has left the fleet")));
+    }
+
+    /// Decides operations that are all in one slot. A debit is sent again only when Redis has said
+    /// that it did not run.
+    pub(super) async fn decide(
+        &self,
+        mut operations: Operations,
+    ) -> Result<(Operations, Readings), Undecided> {
+        let tag = operations.first().map(|first| first.counter.id.tag).unwrap_or_default();
+        let mut link = self.owner(tag).ok_or(Undecided::StoreError)?;
+        let mut route = Route::Shared(self.is_cluster().then_some(tag));
+        for _ in 0..MOST_ATTEMPTS {
+            let answer;
+            (operations, answer) =
+                link.decide(operations, route).await.map_err(|_| Undecided::StoreError)?;
+            match answer {
+                Ok(readings) => return Ok((operations, readings)),
+                Err(Bounce::Failed) => break,
+                Err(Bounce::Again) => {}
+                Err(Bounce::Moved(address)) => {
+                    (link, route) = (self.link_to(&address), Route::Shared(Some(tag)));
+                    self.routes.rcu(|routes| {
+                        let mut routes = Routes { is_cluster: true, ..Routes::clone(routes) };
+                        routes.owners[tag.index()] = Some(link.clone());
+                        routes
+                    });
+                }
+                // Mid-migration, only a call with a single key is sure to find it on one node.
+                Err(Bounce::Ask(_) | Bounce::Migrating) if operations.len() > 1 => {
+                    return Err(Undecided::Apart);
+                }
+                Err(Bounce::Ask(address)) => {
+                    (link, route) = (self.link_to(&address), Route::Asking)
+                }
+                Err(Bounce::Migrating) => route = Route::Alone,
+            }
+        }
+        Err(Undecided::StoreError)
+    }
+}

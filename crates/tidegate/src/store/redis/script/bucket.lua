@@ -1,0 +1,100 @@
+
+-- Buckets. A value is the time it was written, what was missing then (whole tokens, and parts of
+-- 1 / micros), and the rate and burst it was written under.
+
+local bucket = {}
+local BUCKET_VALUE = ">BBI7I7I7I7I7I7"
+
+local function less(whole, parts, other_whole, other_parts, per_token)
+  whole, parts = whole - other_whole, parts - other_parts
+  if parts < 0 then
+    whole, parts = whole - 1, parts + per_token
+  end
+  if whole < 0 then
+    return 0, 0
+  end
+  return whole, parts
+end
+
+local function at_most(whole, parts, most_whole, most_parts)
+  if whole > most_whole or whole == most_whole and parts > most_parts then
+    return most_whole, most_parts
+  end
+  return whole, parts
+end
+
+-- Restates what is missing under a new rule: use is capped at the new burst, debt is kept as far as
+-- the new queue allows, and parts round against the caller.
+local function adopt(rule, whole, parts, old_micros, old_burst)
+  local converted, inexact = multiply_divide(parts, rule.micros, old_micros)
+  converted = converted + (inexact > 0 and 1 or 0)
+  if converted == rule.micros then
+    converted = 0
+    whole = whole + 1
+  end
+  if whole >= old_burst then
+    whole = min(old_burst, rule.burst) + whole - old_burst
+    return at_most(whole, converted, rule.ceiling, rule.ceiling_parts)
+  end
+  return at_most(whole, converted, rule.burst, 0)
+end
+
+-- What is missing now, the time to write with it, and whether it had to be converted.
+local function bucket_now(rule, value)
+  if not value then
+    return 0, 0, now
+  end
+  if #value ~= 44 then
+    return
+  end
+  local format, kind, at, whole, parts, tokens, micros, burst = unpack_from(BUCKET_VALUE, value)
+  if format ~= FORMAT or kind ~= BUCKET or micros == 0 then
+    return
+  end
+  if now > at then
+    local refill, refill_parts = multiply_divide(now - at, tokens, micros)
+    whole, parts = less(whole, parts, refill, refill_parts, micros)
+    at = now
+  end
+  if tokens == rule.tokens and micros == rule.micros and burst == rule.burst then
+    return whole, parts, at
+  end
+  whole, parts = adopt(rule, whole, parts, micros, burst)
+  return whole, parts, at, true
+end
+
+local function bucket_value(rule, at, whole, parts)
+  local tokens, micros = rule.tokens, rule.micros
+  local life = at - now + (whole * micros + parts) / tokens
+  return pack(BUCKET_VALUE, FORMAT, BUCKET, at, whole, parts, tokens, micros, rule.burst), life
+end
+
+function bucket.take(rule, value, cost, lease)
+  local whole, parts, at, converted = bucket_now(rule, value)
+  if not whole then
+    return
+  end
+  local life
+  if converted then
+    value, life = bucket_value(rule, at, whole, parts)
+  end
+  local room = rule.ceiling - whole - (parts > rule.ceiling_parts and 1 or 0)
+  if cost > room or room < 1 then
+    return false, value, life
+  elseif cost == 0 then
+    return true, value, life
+  end
+  local leased = lease and lease_size(lease, room - cost) or 0
+  local charged, charged_life = bucket_value(rule, at, whole + cost + leased, parts)
+  return true, value, life, charged, charged_life, leased
+end
+
+function bucket.refund(rule, value, amount, charged_at)
+  local whole, parts, at = bucket_now(rule, value)
+  if not whole then
+    return
+  end
+  local refill, refill_parts = multiply_divide(max(0, at - charged_at), rule.tokens, rule.micros)
+  local owed, owed_parts = less(amount, 0, refill, refill_parts, rule.micros)
+  return bucket_value(rule, at, less(whole, parts, owed, owed_parts, rule.micros))
+end

@@ -1,0 +1,122 @@
+
+-- One call makes many decisions in order. A decision charges all its counters or none. Each string
+-- key is read once and written once, however many decisions it is in.
+--
+-- ARGV[1] is the time (0 for Redis's own), the deadline, the spare life of a key, and the rules.
+-- ARGV[2] is the decisions. `wire.rs` writes both, and reads the answer.
+
+local answer = { pack(">I7", now) }
+-- The node has given up on this call and decided without it.
+if deadline > 0 and now > deadline then
+  return answer[1]
+end
+
+local rules, cursor = {}, rules_start
+for nth = 1, rule_count do
+  local kind, a, b, c, d, e
+  kind, a, b, c, d, e, cursor = unpack_from(">BI7I7I7I7I7", ARGV[1], cursor)
+  if kind == 1 then
+    rules[nth] = { algorithm = bucket, tokens = a, micros = b, burst = c, ceiling = d, ceiling_parts = e }
+  elseif kind == 2 then
+    rules[nth] = { algorithm = fixed, limit = a, ends = now - now % b + b }
+  elseif kind == 3 then
+    -- Lua knows no time zones. The node sends where the windows around its guess of the time end.
+    if now < b or now >= e then
+      return answer[1]
+    end
+    rules[nth] = { algorithm = fixed, limit = a, ends = now < c and c or now < d and d or e }
+  elseif kind == 4 then
+    rules[nth] = { algorithm = sliding, limit = a, period = b, slices = c }
+  else
+    rules[nth] = { limit = a, period = b }
+  end
+end
+
+-- Any other action is a plain charge.
+local SHADOW, LEASE, REFUND, ASK = 1, 2, 3, 4
+local REFUSED, FITS, FITS_WITH_LEASE, UNREADABLE, ABSENT = "\0", "\1", "\2", "\3", "\0"
+
+local values = #KEYS > 0 and call("MGET", unpack(KEYS))
+local lives, logs = {}, {}
+-- About the counters of the decision at hand. Reused, as making tables is much of a call's time.
+local keys, rules_of, costs, fits, charged, charged_lives, leased = {}, {}, {}, {}, {}, {}, {}
+
+local function read_log(rule, key)
+  if not logs[key] then
+    local readable, seen = pcall(log.read, rule, KEYS[key])
+    logs[key] = readable and seen or nil
+  end
+  return logs[key]
+end
+
+local decisions, length = ARGV[2], 1
+cursor = 1
+while cursor <= #decisions do
+  local count, all_fit, all_readable = 0, true, true
+  local more
+  repeat
+    local action, key, rule, cost, receipt, lease
+    more, action, key, rule, cost, cursor = unpack_from(">BBI2I2I7", decisions, cursor)
+    rule = rules[rule]
+    if action == LEASE then
+      lease = {}
+      lease.wanted, lease.least, lease.divisor, cursor = unpack_from(">I7I7I7", decisions, cursor)
+    elseif action == REFUND then
+      receipt, cursor = unpack_from(">I7", decisions, cursor)
+    end
+
+    count = count + 1
+    local algorithm = rule.algorithm
+    local fit, value, life
+    charged[count], leased[count] = nil, 0
+    if algorithm and receipt then
+      value, life = algorithm.refund(rule, values[key], cost, receipt)
+      fit, cost = value ~= nil or nil, 0
+    elseif algorithm then
+      fit, value, life, charged[count], charged_lives[count], leased[count] =
+        algorithm.take(rule, values[key], cost, lease)
+    elseif receipt then
+      pcall(log.refund, rule, KEYS[key], cost, receipt)
+      logs[key] = nil
+      fit, cost = read_log(rule, key) and true, 0
+    else
+      local seen = read_log(rule, key)
+      fit = seen and seen.used + max(cost, 1) <= rule.limit
+    end
+    if life then
+      values[key], lives[key] = value, life
+    end
+    keys[count], rules_of[count], costs[count], fits[count] = key, rule, cost, fit
+    all_fit = all_fit and (fit or action == SHADOW) and action ~= ASK
+    all_readable = all_readable and fit ~= nil
+  until more == 0
+
+  if not all_readable then
+    length, count = length + 1, 0
+    answer[length] = UNREADABLE
+  end
+  for nth = 1, count do
+    local key, rule, fit = keys[nth], rules_of[nth], fits[nth]
+    local verdict, value = fit and FITS or REFUSED, values[key]
+    if not rule.algorithm then
+      if all_fit and fit and costs[nth] > 0 then
+        log.charge(rule, KEYS[key], logs[key], costs[nth])
+      end
+      local readable, sketch = pcall(log.sketch, rule, KEYS[key], logs[key], costs[nth])
+      value = readable and sketch
+    elseif all_fit and charged[nth] then
+      value = charged[nth]
+      values[key], lives[key] = value, charged_lives[nth]
+      if leased[nth] > 0 then
+        verdict = FITS_WITH_LEASE .. pack(">I7", leased[nth])
+      end
+    end
+    answer[length + 1], answer[length + 2] = verdict, value or ABSENT
+    length = length + 2
+  end
+end
+
+for key, life in pairs(lives) do
+  call("PSETEX", KEYS[key], time_to_live(life), values[key])
+end
+return table.concat(answer)

@@ -1,0 +1,175 @@
+//! What goes on beside the decisions: finding the servers, counting the nodes, giving back leases
+//! and reporting outages.
+
+use std::{sync::atomic::Ordering::Relaxed, time::Duration};
+
+use futures_util::future::join_all;
+use redis::cmd;
+use smallvec::smallvec;
+use tokio::time::{sleep, timeout};
+
+use super::{RedisStore, dial::Trouble, discover::Discovery, naming::Tag};
+
+const HEARTBEAT_EVERY: Duration = Duration::from_secs(1);
+/// A node that crashes stops counting after this long.
+const NODE_LIFE_MILLIS: u64 = 3_500;
+/// After Redis has lost the list of nodes, the others get this many beats to sign in again.
+const BEATS_TO_SETTLE: u32 = 3;
+const REDISCOVER_AT_MOST_EVERY: Duration = Duration::from_millis(200);
+const SWEEP_EVERY: Duration = Duration::from_millis(250);
+
+impl RedisStore {
+    /// The first contact. Its trouble, if lasting, stops the engine from starting.
+    pub(super) async fn join(&self, discovery: &mut Discovery<'_>) -> Result<(), Trouble> {
+        self.router.install(discovery.layout().await);
+        // Every link has connected or failed by the time it answers.
+        for link in self.router.owners() {
+            let memory = link.run_errand(cmd("INFO").arg("memory").take()).await;
+            let memory: String =
+                memory.ok().and_then(|info| redis::from_redis_value(info).ok()).unwrap_or_default();
+            if memory.contains("maxmemory_policy:")
+                && !memory.contains("maxmemory_policy:noeviction")
+                && !memory.contains("\nmaxmemory:0\r")
+            {
+                tracing::warn!(
+                    "Redis at {} evicts keys when it is full, which resets limits; set maxmemory-policy to noeviction",
+                    link.address
+                );
+            }
+        }
+        self.router.trouble().map_or(Ok(()), Err)?;
+        self.nodes.store(self.heartbeat(NODE_LIFE_MILLIS).await?.0.max(1), Relaxed);
+        Ok(())
+    }
+
+    /// Runs for as long as it is polled.
+    pub(super) async fn keep_up(&self, discovery: Discovery<'_>) {
+        tokio::join!(self.follow_layout(discovery), self.count_nodes(), self.return_leases());
+    }
+
+    /// Gives back every lease, and stops counting as a node.
+    pub(super) async fn leave(&self) {
+        self.recall.sweep(u64::MAX);
+        self.send_returns().await;
+        let _ = self.heartbeat(0).await;
+    }
+
+    async fn follow_layout(&self, mut discovery: Discovery<'_>) {
+        let mut was_down = false;
+        loop {
+            let trouble = self.router.trouble();
+            match (&trouble, was_down) {
+                (Some(trouble), false) => {
+                    tracing::error!("on_store_error is in force. {}", trouble.text)
+                }
+                (None, true) => tracing::info!("Redis is back"),
+                _ => {}
+            }
+            was_down = trouble.is_some();
+            if self.context.saw_unreadable.swap(false, Relaxed) {
+                tracing::error!(
+                    "a key in Redis holds something this version cannot read; on_store_error decides for it"
+                );
+            }
+
+            sleep(REDISCOVER_AT_MOST_EVERY).await;
+            let is_asked = was_down
+                || timeout(
+                    HEARTBEAT_EVERY - REDISCOVER_AT_MOST_EVERY,
+                    self.context.rediscover.notified(),
+                )
+                .await
+                .is_ok();
+            // An old primary that is still up goes on taking writes that will be lost, so Sentinels
+            // are asked even when all is well.
+            if is_asked || self.context.settings.sentinel.is_some() {
+                self.router.install(discovery.layout().await);
+            }
+            self.router.close_unused();
+        }
+    }
+
+    async fn count_nodes(&self) {
+        let mut unsettled_beats = 0u32;
+        loop {
+            sleep(HEARTBEAT_EVERY).await;
+            let Ok((count, had_lapsed)) = self.heartbeat(NODE_LIFE_MILLIS).await else {
+                self.context.rediscover.notify_one();
+                continue;
+            };
+            unsettled_beats =
+                if had_lapsed { BEATS_TO_SETTLE } else { unsettled_beats.saturating_sub(1) };
+            let known = self.nodes();
+            if count > known || count < known && unsettled_beats == 0 {
+                self.nodes.store(count.max(1), Relaxed);
+                tracing::info!(nodes = count, "the fleet has changed");
+            }
+        }
+    }
+
+    /// How many nodes are alive, and whether this one had not been counted.
+    async fn heartbeat(&self, life_millis: u64) -> Result<(u64, bool), Trouble> {
+        let (tag, mut key) = (Tag::default(), String::new());
+        tag.write_prefix(&self.context.settings.prefix, &mut key);
+        let mut command = cmd("EVAL");
+        command
+            .arg(include_str!("script/heartbeat.lua"))
+            .arg(1)
+            .arg(key + "nodes")
+            .arg(&self.node_id)
+            .arg(life_millis);
+        let link =
+            self.router.owner(tag).ok_or(Trouble::passing("no server is known for some slots"))?;
+        redis::from_redis_value(link.run_errand(command).await?).map_err(Trouble::passing)
+    }
+
+    async fn return_leases(&self) {
+        loop {
+            sleep(SWEEP_EVERY).await;
+            self.recall.sweep(self.context.clock.now());
+            self.send_returns().await;
+        }
+    }
+
+    /// One that fails is lost, which only ever admits less.
+    pub(crate) async fn send_returns(&self) {
+        let asked = self.context.clock.now();
+        let sent =
+            self.recall.take_returns().into_iter().map(|refund| self.decide(smallvec![refund]));
+        for (operations, readings) in join_all(sent).await.into_iter().flatten() {
+            operations
+                .iter()
+                .zip(&readings)
+                .for_each(|(refund, reading)| self.recall.learn(refund, reading, asked, false));
+        }
+    }
+
+    /// Deletes every key under the prefix.
+    pub(super) async fn purge(&self) -> Result<(), Trouble> {
+        let pattern = format!("{}:{{*", self.context.settings.prefix);
+        for link in self.router.owners() {
+            let mut cursor = 0u64;
+            loop {
+                let scan = cmd("SCAN")
+                    .arg(cursor)
+                    .arg("MATCH")
+                    .arg(&pattern)
+                    .arg("COUNT")
+                    .arg(1_000)
+                    .take();
+                let keys: Vec<String>;
+                (cursor, keys) = redis::from_redis_value(link.run_errand(scan).await?)
+                    .map_err(Trouble::passing)?;
+                // One by one, as they are in many slots.
+                let deleted =
+                    join_all(keys.iter().map(|key| link.run_errand(cmd("UNLINK").arg(key).take())))
+                        .await;
+                deleted.into_iter().try_for_each(|deleted| deleted.map(drop))?;
+                if cursor == 0 {
+                    break;
+                }
+            }
+        }
+        Ok(())
+    }
+}
