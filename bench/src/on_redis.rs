@@ -141,6 +141,7 @@ pub(crate) fn run() {
     for (name, settings, clients, keys, expected) in [
         ("a lone caller", roomy, 1, KEYS, Some(true)),
         ("token bucket", roomy, IN_FLIGHT, KEYS, Some(true)),
+        ("token bucket, every key new", "rate: 100/s", IN_FLIGHT, 1 << 32, Some(true)),
         ("fixed window", &format!("{roomy}, algorithm: fixed_window"), IN_FLIGHT, KEYS, Some(true)),
         (
             "sliding window",

@@ -1,6 +1,6 @@
 //! The connection to one server, the decisions waiting for it, and the breaker in front of it.
 //!
-//! An idle link sends at once. While two flights are in the air, what arrives accumulates and leaves
+//! An idle link sends at once. While a flight is in the air, what arrives accumulates and leaves
 //! together, so the busier a node is, the fewer calls each decision costs.
 
 use std::{collections::VecDeque, pin::pin, sync::Arc, time::Duration};
@@ -22,7 +22,10 @@ use super::{
     wire::{self, Answer, Operations, Readings},
 };
 
-const FLIGHTS: usize = 2;
+const MOST_FLIGHTS: usize = 2;
+/// A second flight leaves when this many are waiting, or when the first is a long time coming back.
+const WORTH_A_SECOND_FLIGHT: usize = 64;
+const LONG_FLIGHT: Duration = Duration::from_millis(1);
 /// About a third of a second of Redis's time. More than this is treated as a store error.
 const MAX_WAITING: usize = 65_536;
 const REDIAL_EVERY: Duration = Duration::from_millis(200);
@@ -182,10 +185,19 @@ impl Link {
         context: &Context,
     ) -> Option<Trouble> {
         let mut flights = FuturesUnordered::new();
+        let (mut overdue, mut is_overdue) = (pin!(sleep(LONG_FLIGHT)), false);
         loop {
-            while flights.len() < FLIGHTS {
-                let Some(flight) = Flight::board(&mut self.queue.lock()) else { break };
+            while flights.len() < MOST_FLIGHTS {
+                let mut queue = self.queue.lock();
+                let may_leave = flights.is_empty()
+                    || is_overdue
+                    || queue.decisions.len() >= WORTH_A_SECOND_FLIGHT;
+                let Some(flight) = may_leave.then(|| Flight::board(&mut queue)).flatten() else {
+                    break;
+                };
                 flights.push(flight.fly(connection.commands.clone(), self, session, context));
+                overdue.as_mut().reset(Instant::now() + LONG_FLIGHT);
+                is_overdue = false;
             }
             // Answers that have arrived are read before any timer is looked at. So a pause in this
             // process is not taken for silence from Redis.
@@ -197,7 +209,8 @@ impl Link {
                         return Some(trouble);
                     }
                 }
-                () = self.wake.notified(), if flights.len() < FLIGHTS => {}
+                () = self.wake.notified(), if flights.is_empty() || is_overdue && flights.len() < MOST_FLIGHTS => {}
+                () = &mut overdue, if !flights.is_empty() && !is_overdue => is_overdue = true,
             }
         }
         // Some may have been answered just before the end.

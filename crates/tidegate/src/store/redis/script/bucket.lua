@@ -39,7 +39,8 @@ local function adopt(rule, whole, parts, old_micros, old_burst)
   return at_most(whole, converted, rule.burst, 0)
 end
 
--- What is missing now, the time to write with it, and whether it had to be converted.
+-- What is missing now, the time to write with it, and when the stored bucket will be full: nil if
+-- there is none, and false if it had to be converted.
 local function bucket_now(rule, value)
   if not value then
     return 0, 0, now
@@ -51,32 +52,46 @@ local function bucket_now(rule, value)
   if format ~= FORMAT or kind ~= BUCKET or micros == 0 then
     return
   end
+  local missing = whole * micros + parts
+  local full_at = at + missing / tokens
   if now > at then
-    local refill, refill_parts = multiply_divide(now - at, tokens, micros)
-    whole, parts = less(whole, parts, refill, refill_parts, micros)
+    if missing < 2 ^ 53 then
+      -- A refill too large to be exact is more than is missing.
+      missing = missing - (now - at) * tokens
+      missing = missing > 0 and missing or 0
+      parts = missing % micros
+      whole = (missing - parts) / micros
+    else
+      local refill, refill_parts = multiply_divide(now - at, tokens, micros)
+      whole, parts = less(whole, parts, refill, refill_parts, micros)
+    end
     at = now
   end
   if tokens == rule.tokens and micros == rule.micros and burst == rule.burst then
-    return whole, parts, at
+    return whole, parts, at, full_at
   end
   whole, parts = adopt(rule, whole, parts, micros, burst)
-  return whole, parts, at, true
+  return whole, parts, at, false
 end
 
-local function bucket_value(rule, at, whole, parts)
-  local tokens, micros = rule.tokens, rule.micros
-  local life = at - now + (whole * micros + parts) / tokens
+-- A bucket is kept to the end of the step of time in which it will be full, so that most charges find
+-- its time to live long enough already.
+local function bucket_value(rule, was_full_at, at, whole, parts)
+  local tokens, micros, step = rule.tokens, rule.micros, rule.step
+  local full_at = at + (whole * micros + parts) / tokens
+  local step_start = full_at - full_at % step
+  local life = was_full_at and was_full_at >= step_start and AS_IT_IS or step_start + step - now
   return pack(BUCKET_VALUE, FORMAT, BUCKET, at, whole, parts, tokens, micros, rule.burst), life
 end
 
 function bucket.take(rule, value, cost, lease)
-  local whole, parts, at, converted = bucket_now(rule, value)
+  local whole, parts, at, full_at = bucket_now(rule, value)
   if not whole then
     return
   end
   local life
-  if converted then
-    value, life = bucket_value(rule, at, whole, parts)
+  if full_at == false then
+    value, life = bucket_value(rule, nil, at, whole, parts)
   end
   local room = rule.ceiling - whole - (parts > rule.ceiling_parts and 1 or 0)
   if cost > room or room < 1 then
@@ -85,7 +100,7 @@ function bucket.take(rule, value, cost, lease)
     return true, value, life
   end
   local leased = lease and lease_size(lease, room - cost) or 0
-  local charged, charged_life = bucket_value(rule, at, whole + cost + leased, parts)
+  local charged, charged_life = bucket_value(rule, full_at, at, whole + cost + leased, parts)
   return true, value, life, charged, charged_life, leased
 end
 
@@ -96,5 +111,5 @@ function bucket.refund(rule, value, amount, charged_at)
   end
   local refill, refill_parts = multiply_divide(max(0, at - charged_at), rule.tokens, rule.micros)
   local owed, owed_parts = less(amount, 0, refill, refill_parts, rule.micros)
-  return bucket_value(rule, at, less(whole, parts, owed, owed_parts, rule.micros))
+  return bucket_value(rule, nil, at, less(whole, parts, owed, owed_parts, rule.micros))
 end

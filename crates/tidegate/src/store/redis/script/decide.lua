@@ -16,7 +16,9 @@ for nth = 1, rule_count do
   local kind, a, b, c, d, e
   kind, a, b, c, d, e, cursor = unpack_from(">BI7I7I7I7I7", ARGV[1], cursor)
   if kind == 1 then
-    rules[nth] = { algorithm = bucket, tokens = a, micros = b, burst = c, ceiling = d, ceiling_parts = e }
+    local step = floor(max(10e6, min(16 * b / a, 3600e6)))
+    rules[nth] =
+      { algorithm = bucket, tokens = a, micros = b, burst = c, ceiling = d, ceiling_parts = e, step = step }
   elseif kind == 2 then
     rules[nth] = { algorithm = fixed, limit = a, ends = now - now % b + b }
   elseif kind == 3 then
@@ -32,8 +34,7 @@ for nth = 1, rule_count do
   end
 end
 
--- Any other action is a plain charge.
-local SHADOW, LEASE, REFUND, ASK = 1, 2, 3, 4
+local CHARGE, SHADOW, LEASE, REFUND, ASK = 0, 1, 2, 3, 4
 local REFUSED, FITS, FITS_WITH_LEASE, UNREADABLE, ABSENT = "\0", "\1", "\2", "\3", "\0"
 
 local values = #KEYS > 0 and call("MGET", unpack(KEYS))
@@ -51,11 +52,11 @@ end
 
 local decisions, length = ARGV[2], 1
 cursor = 1
-while cursor <= #decisions do
+local last_byte = #decisions
+while cursor <= last_byte do
   local count, all_fit, all_readable = 0, true, true
-  local more
   repeat
-    local action, key, rule, cost, receipt, lease
+    local more, action, key, rule, cost, receipt, lease
     more, action, key, rule, cost, cursor = unpack_from(">BBI2I2I7", decisions, cursor)
     rule = rules[rule]
     if action == LEASE then
@@ -65,16 +66,13 @@ while cursor <= #decisions do
       receipt, cursor = unpack_from(">I7", decisions, cursor)
     end
 
-    count = count + 1
     local algorithm = rule.algorithm
-    local fit, value, life
-    charged[count], leased[count] = nil, 0
+    local fit, value, life, if_charged, life_if_charged, extra
     if algorithm and receipt then
       value, life = algorithm.refund(rule, values[key], cost, receipt)
       fit, cost = value ~= nil or nil, 0
     elseif algorithm then
-      fit, value, life, charged[count], charged_lives[count], leased[count] =
-        algorithm.take(rule, values[key], cost, lease)
+      fit, value, life, if_charged, life_if_charged, extra = algorithm.take(rule, values[key], cost, lease)
     elseif receipt then
       pcall(log.refund, rule, KEYS[key], cost, receipt)
       logs[key] = nil
@@ -86,7 +84,15 @@ while cursor <= #decisions do
     if life then
       values[key], lives[key] = value, life
     end
+    if if_charged and action == CHARGE and more == 0 and count == 0 then
+      -- A lone counter that fits has no others to wait for.
+      values[key], lives[key] = if_charged, life_if_charged == AS_IT_IS and lives[key] or life_if_charged
+      answer[length + 1], answer[length + 2], length = FITS, if_charged, length + 2
+      break
+    end
+    count = count + 1
     keys[count], rules_of[count], costs[count], fits[count] = key, rule, cost, fit
+    charged[count], charged_lives[count], leased[count] = if_charged, life_if_charged, extra
     all_fit = all_fit and (fit or action == SHADOW) and action ~= ASK
     all_readable = all_readable and fit ~= nil
   until more == 0
@@ -105,8 +111,9 @@ while cursor <= #decisions do
       local readable, sketch = pcall(log.sketch, rule, KEYS[key], logs[key], costs[nth])
       value = readable and sketch
     elseif all_fit and charged[nth] then
+      local life = charged_lives[nth]
       value = charged[nth]
-      values[key], lives[key] = value, charged_lives[nth]
+      values[key], lives[key] = value, life == AS_IT_IS and lives[key] or life
       if leased[nth] > 0 then
         verdict = FITS_WITH_LEASE .. pack(">I7", leased[nth])
       end
@@ -116,7 +123,33 @@ while cursor <= #decisions do
   end
 end
 
-for key, life in pairs(lives) do
-  call("PSETEX", KEYS[key], time_to_live(life), values[key])
+-- Redis 8.4 and Valkey 9.1 can write many keys, with a time to live, in one command.
+local function can_write_many()
+  local is_known, is_allowed = pcall(redis.acl_check_cmd, "MSETEX", "1", KEYS[1], "", "KEEPTTL")
+  return is_known and is_allowed
+end
+
+if #KEYS >= 8 and #KEYS <= 1000 and redis.REDIS_VERSION_NUM >= 0x70200 and can_write_many() then
+  local by_life = {}
+  for key, life in pairs(lives) do
+    life = life ~= AS_IT_IS and time_to_live(life)
+    local words = by_life[life] or {}
+    local count = #words
+    by_life[life], words[count + 1], words[count + 2] = words, KEYS[key], values[key]
+  end
+  for life, words in pairs(by_life) do
+    local count = #words
+    words[count + 1], words[count + 2] = life and "PX" or "KEEPTTL", life or nil
+    call("MSETEX", count / 2, unpack(words))
+  end
+else
+  for key, life in pairs(lives) do
+    if life == AS_IT_IS then
+      -- The value is as long as the one it replaces.
+      call("SETRANGE", KEYS[key], "0", values[key])
+    else
+      call("PSETEX", KEYS[key], time_to_live(life), values[key])
+    end
+  end
 end
 return table.concat(answer)

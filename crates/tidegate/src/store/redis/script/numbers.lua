@@ -7,7 +7,7 @@
 
 local floor, min, max = math.floor, math.min, math.max
 local pack, unpack_from, sub = struct.pack, struct.unpack, string.sub
-local call = redis.call
+local call, KEYS = redis.call, KEYS
 
 local FORMAT = 1
 local BUCKET, HITS, LOG_ENTRY = 98, 104, 108 -- "b", "h", "l"
@@ -36,6 +36,9 @@ if now == 0 then
   local time = call("TIME")
   now = time[1] * 1000000 + time[2]
 end
+
+-- In place of a life: the key's time to live already covers it. Setting one doubles a write's cost.
+local AS_IT_IS = -1
 
 -- Redis is slow at spelling out a number, and a call's keys share a few lifetimes.
 local lifetimes = {}

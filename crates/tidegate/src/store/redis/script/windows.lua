@@ -45,8 +45,9 @@ function fixed.take(rule, value, cost, lease)
     return
   end
   local ends = entries > 0 and entry_at(value, 1) or 0
+  local life = AS_IT_IS
   if ends <= now then
-    ends, used = rule.ends, 0
+    ends, used, life = rule.ends, 0, rule.ends - now
   end
   local room = rule.limit - used
   if cost > room or room < 1 or cost == 0 then
@@ -54,7 +55,7 @@ function fixed.take(rule, value, cost, lease)
   end
   local leased = lease and lease_size(lease, room - cost) or 0
   used = used + cost + leased
-  return true, value, nil, pack(">BBI2I7I7I7", FORMAT, HITS, 1, used, ends, used), ends - now, leased
+  return true, value, nil, pack(">BBI2I7I7I7", FORMAT, HITS, 1, used, ends, used), life, leased
 end
 
 function fixed.refund(_, value, amount, ends)
@@ -67,7 +68,9 @@ end
 
 -- The slice that holds `time`, and how far into it that is, in parts of 1 / period.
 local function slice_of(rule, time)
-  return multiply_divide(time, rule.slices, rule.period)
+  local within = time % rule.period
+  local slice, progress = multiply_divide(within, rule.slices, rule.period)
+  return (time - within) / rule.period * rule.slices + slice, progress
 end
 
 local function sliding_life(rule, newest)
