@@ -20,3 +20,10 @@
   steps:
     - {request: {header.x-api-key: k-alice}, times: 1200, expect: {allowed: 1000, limit: total}}
     - {at: 1s, request: {header.x-api-key: k-alice}, times: 1200, expect: {allowed: 1000}}
+
+- name: under pressure the total falls to 500 a second, and then comes back
+  policy: helloworld.yaml
+  steps:
+    - {request: {header.x-api-key: k-alice}, times: 250, every: 20ms, takes: 800ms, expect: {allowed: 250}}
+    - {at: 6500ms, request: {header.x-api-key: k-alice}, times: 1200, expect: {allowed: 500, limit: total}}
+    - {at: 30s, request: {header.x-api-key: k-alice}, times: 1200, expect: {allowed: 1000}}

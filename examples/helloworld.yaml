@@ -25,3 +25,6 @@ limits:
 
   - name: total
     rate: 1000/s
+    # While the backend is slow or failing, the total falls to the floor.
+    adapt: {floor: 500/s, latency: 500ms, errors: 10%}
+    fallback: {status: 200, body: '{"message":"Hello (cached)"}'}

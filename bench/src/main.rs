@@ -4,6 +4,7 @@ mod engine;
 mod limiter;
 mod measure;
 mod on_redis;
+mod overload;
 
 use std::{alloc::System, process::ExitCode};
 
@@ -17,6 +18,7 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("algorithms", limiter::algorithms),
     ("engine", engine::run),
     ("redis", on_redis::run),
+    ("overload", overload::run),
 ];
 
 fn main() -> ExitCode {

@@ -16,6 +16,8 @@ pub(crate) struct Bucket {
     pub(crate) burst: u64,
     /// The most that may be missing after an admission, in drops: the burst and the allowed debt.
     ceiling: u128,
+    /// How many nodes have such a share of the limit.
+    pub(crate) sharers: u64,
 }
 
 impl Bucket {
@@ -33,6 +35,7 @@ impl Bucket {
                 drops_per_token: NonZeroU64::MIN,
                 burst: 0,
                 ceiling: 0,
+                sharers: 1,
             };
         }
         let common = gcd(count, period);
@@ -51,6 +54,7 @@ impl Bucket {
             drops_per_token,
             burst,
             ceiling: tokens(burst) + debt.min(tokens(MAX_COUNT)),
+            sharers: 1,
         }
     }
 
@@ -134,7 +138,12 @@ impl Bucket {
         };
         let missing = old.missing(full_at, now);
         let debt = missing.saturating_sub(old.drops(old.burst));
-        let used = convert(missing - debt).min(self.drops(self.burst));
+        // When a node leaves, the others take over its share, and with it what it had presumably used.
+        // Otherwise each node that came and went would refill the rest.
+        let inherited = convert(missing - debt)
+            .saturating_mul(old.sharers.max(self.sharers).into())
+            / u128::from(self.sharers);
+        let used = inherited.min(self.drops(self.burst));
         self.clock(now) + (used + convert(debt)).min(self.ceiling)
     }
 }

@@ -22,6 +22,7 @@
 //! state.
 
 mod bucket;
+pub mod control;
 mod outcome;
 mod quota;
 mod rate;
@@ -33,7 +34,7 @@ mod window;
 pub use outcome::{Outcome, Retry};
 pub use quota::{Algorithm, Quota, QuotaError};
 pub use rate::{Rate, RateError, parse_count};
-pub use rule::Rule;
+pub use rule::{Ask, Rule};
 pub use state::State;
 pub use terms::Terms;
 pub use window::History;

@@ -29,22 +29,66 @@ pub(crate) struct Figures {
     pub(crate) delay: Micros,
     pub(crate) more_after: Micros,
     pub(crate) reset_after: Micros,
+    pub(crate) receipt: Micros,
 }
 
 impl Outcome {
-    /// One shard's outcome, speaking for a limit of `capacity` whose other shards stand as it does.
-    #[must_use]
-    pub fn for_whole(&self, capacity: u64) -> Self {
-        let remaining =
-            crate::wide_mul(self.remaining(), capacity) / u128::from(self.capacity().max(1));
+    /// A refusal by something that has no capacity to report.
+    pub fn closed_for(wait: Micros) -> Self {
+        let retry = Some(Retry::After(wait));
         Self(Answer::Worked(Figures {
-            capacity,
+            capacity: 0,
+            retry,
+            remaining: 0,
+            delay: 0,
+            more_after: wait,
+            reset_after: wait,
+            receipt: 0,
+        }))
+    }
+
+    fn figures(&self) -> Figures {
+        Figures {
+            capacity: self.capacity(),
             retry: self.retry(),
-            remaining: remaining as u64,
+            remaining: self.remaining(),
             delay: self.delay(),
             more_after: self.more_after(),
             reset_after: self.reset_after(),
+            receipt: self.receipt(),
+        }
+    }
+
+    /// The same waits, for a limit that has other amounts than this one counter.
+    #[must_use]
+    pub fn with_amounts(&self, capacity: u64, remaining: u64) -> Self {
+        Self(Answer::Worked(Figures { capacity, remaining, ..self.figures() }))
+    }
+
+    /// The same amounts, for something that is expected to come free in `wait` and not by its rule.
+    #[must_use]
+    pub fn with_wait(&self, wait: Micros, is_refused: bool) -> Self {
+        let retry = self
+            .retry()
+            .filter(|retry| *retry == Retry::Never)
+            .or(is_refused.then_some(Retry::After(wait)));
+        let remaining = if is_refused { 0 } else { self.remaining() };
+        Self(Answer::Worked(Figures {
+            retry,
+            remaining,
+            more_after: wait,
+            reset_after: wait,
+            ..self.figures()
         }))
+    }
+
+    /// Names the charge just made, for a [refund](crate::Rule::refund) at the end of the request. A
+    /// bucket then gets back the whole amount, up to full, as if it had never been charged.
+    pub fn receipt(&self) -> Micros {
+        match &self.0 {
+            Answer::Bucket(_) => crate::MAX_TIME,
+            Answer::Worked(figures) => figures.receipt,
+        }
     }
 
     /// Whether the request fitted.

@@ -9,7 +9,7 @@ use crate::{
     bucket::Bucket,
     rule::Kind,
     wide_mul,
-    window::{FixedWindow, SlidingLog, SlidingWindow, Span, Window},
+    window::{FixedWindow, Purpose, SlidingLog, SlidingWindow, Span, Window},
 };
 
 /// How a rate of N per period P is enforced.
@@ -78,6 +78,7 @@ pub struct Quota {
     pub slices: Option<u64>,
     /// Whose calendar a fixed window follows. Default: UTC.
     pub timezone: Option<TimeZone>,
+    purpose: Purpose,
 }
 
 /// Settings that are out of range or cannot work together.
@@ -117,6 +118,22 @@ impl Quota {
             max_wait: None,
             slices: None,
             timezone: None,
+            purpose: Purpose::Rate,
+        }
+    }
+
+    /// At most `count` permits at once. A permit is a charge that is refunded when its work ends, and
+    /// lapses after `hold` if it is not.
+    pub fn permits(count: u64, hold: Micros) -> Self {
+        Self { purpose: Purpose::Permits, ..Self::tally(count, hold) }
+    }
+
+    /// At most `count` events within any `period`, for a small count.
+    pub fn tally(count: u64, period: Micros) -> Self {
+        Self {
+            algorithm: Some(Algorithm::SlidingLog),
+            purpose: Purpose::Tally,
+            ..Self::new(Rate::new(count, period))
         }
     }
 
@@ -153,7 +170,15 @@ impl Quota {
     /// The rule for one of `nodes` that each enforce their share alone, with `headroom` millionths
     /// added. A share is rounded down, but not to nothing. The quota must be valid.
     pub fn node_share(&self, nodes: u64, headroom: u64) -> Rule {
-        let (times, over) = (1_000_000 + headroom, 1_000_000 * nodes.max(1));
+        let mut share = self.fraction(1_000_000 + headroom, 1_000_000 * nodes.max(1));
+        if let Kind::Bucket(bucket) = &mut share.0 {
+            bucket.sharers = nodes.max(1);
+        }
+        share
+    }
+
+    /// The rule for `times / over` of the rate and the burst, rounded as a node's share is.
+    pub fn fraction(&self, times: u64, over: u64) -> Rule {
         let share =
             |whole: u64| (wide_mul(whole, times) / u128::from(over)).min(MAX_COUNT.into()) as u64;
         self.scaled(times, over, |whole| share(whole).max(whole.min(1)))
@@ -181,7 +206,9 @@ impl Quota {
                 let zone = self.timezone.clone().unwrap_or(TimeZone::UTC);
                 window(Span::Fixed(FixedWindow::new(rate, zone)))
             }
-            Algorithm::SlidingLog => window(Span::Log(SlidingLog { period: rate.period() })),
+            Algorithm::SlidingLog => {
+                window(Span::Log(SlidingLog { period: rate.period(), purpose: self.purpose }))
+            }
             Algorithm::SlidingWindow => {
                 window(Span::Sliding(SlidingWindow::new(rate.period(), self.slices())))
             }

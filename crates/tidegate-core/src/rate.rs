@@ -2,7 +2,7 @@
 
 use std::{fmt, num::NonZeroU64, str::FromStr};
 
-use crate::{DAY, MAX_COUNT, MAX_PERIOD, Micros, SECOND, gcd};
+use crate::{DAY, MAX_COUNT, MAX_PERIOD, Micros, SECOND, gcd, wide_mul};
 
 /// So many per period, held exactly.
 ///
@@ -103,6 +103,28 @@ pub enum RateError {
 }
 
 impl Rate {
+    /// Both are capped at their bounds.
+    pub(crate) fn new(count: u64, period: Micros) -> Self {
+        let period = NonZeroU64::new(period.min(MAX_PERIOD)).unwrap_or(NonZeroU64::MIN);
+        Self {
+            count: count.min(MAX_COUNT),
+            scale: NonZeroU64::MIN,
+            period,
+            unit: Unit::Microsecond,
+        }
+    }
+
+    /// This rate divided by another that is not zero, as a fraction. It is exact unless its terms
+    /// would be over a million.
+    pub fn over(self, other: Self) -> (u64, u64) {
+        let ((count, period), (other_count, other_period)) = (self.whole(), other.whole());
+        let (times, over) =
+            (wide_mul(count, other_period.get()), wide_mul(other_count, period.get()).max(1));
+        let common = gcd(times, over);
+        let excess = (times.max(over) / common).div_ceil(1_000_000);
+        ((times / common / excess) as u64, (over / common / excess).max(1) as u64)
+    }
+
     /// The period. A month is 30 days here, and a year 365.
     pub fn period(self) -> Micros {
         self.period.get()

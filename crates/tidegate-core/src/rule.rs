@@ -1,6 +1,11 @@
 //! One interface over the five algorithms.
 
-use crate::{Micros, Outcome, State, bucket::Bucket, outcome::Answer, window::Window};
+use crate::{
+    MAX_COUNT, Micros, Outcome, State, Terms,
+    bucket::Bucket,
+    outcome::Answer,
+    window::{Purpose, Span, Window},
+};
 
 /// A checked [`Quota`](crate::Quota), ready to decide with.
 ///
@@ -13,6 +18,25 @@ pub struct Rule(pub(crate) Kind);
 pub(crate) enum Kind {
     Bucket(Bucket),
     Window(Window),
+}
+
+/// What a request wants of a counter.
+#[derive(Clone, Copy, Debug)]
+pub struct Ask {
+    /// What it costs.
+    pub cost: u64,
+    /// What it must leave for others.
+    pub keep: u64,
+    /// Whether to take the cost if it fits.
+    pub charge: bool,
+}
+
+impl Ask {
+    /// Takes `cost` if it fits.
+    #[inline]
+    pub fn charge(cost: u64) -> Self {
+        Self { cost, keep: 0, charge: true }
+    }
 }
 
 impl Rule {
@@ -63,21 +87,47 @@ impl Rule {
         })
     }
 
-    /// Asks about `cost`, takes it if it fits and `charge` is set, and describes the result.
+    /// Asks whether `cost` fits with `keep` left over, takes it if so and `charge` is set, and
+    /// describes the result.
     #[inline(always)]
     pub fn decide(
         &self,
         state: &mut State,
         now: Micros,
-        cost: u64,
-        charge: bool,
+        Ask { cost, keep, charge }: Ask,
         may_grow: impl FnOnce(usize) -> bool,
     ) -> Outcome {
-        let fits = self.fits(state, now, cost);
+        let needed = cost.max(1).saturating_add(keep);
+        let fits = self.fits(state, now, needed);
         if fits && charge {
             self.charge(state, now, cost, may_grow);
         }
-        self.outcome(state, now, (!fits).then_some(cost))
+        self.outcome(state, now, (!fits).then_some(needed))
+    }
+
+    /// Takes `amount` whether it fits or not, up to [`MAX_COUNT`] in use.
+    pub fn force(
+        &self,
+        state: &mut State,
+        now: Micros,
+        amount: u64,
+        may_grow: impl FnOnce(usize) -> bool,
+    ) {
+        let amount = amount.min(MAX_COUNT.saturating_sub(self.used(state, now)));
+        self.charge(state, now, amount, may_grow);
+    }
+
+    /// The most that an idle counter admits at once: its capacity, and a bucket's queue.
+    pub fn most_at_once(&self) -> u64 {
+        match self.terms() {
+            Terms::Bucket { ceiling: (whole, _), .. } => whole,
+            _ => self.capacity(),
+        }
+    }
+
+    /// Whether its hits are permits, which a store must never drop or merge.
+    pub fn holds_permits(&self) -> bool {
+        matches!(&self.0, Kind::Window(Window { span: Span::Log(log), .. }) if log.purpose == Purpose::Permits)
     }
 
     /// Names the charge just made, for [`refund`](Self::refund).

@@ -3,7 +3,7 @@
 use crate::{
     Micros, Rule, State,
     rule::Kind,
-    window::{self, FixedWindow, Span, Window},
+    window::{self, FixedWindow, Purpose, SlidingLog, Span, Window},
 };
 
 /// All that is needed to admit under a [`Rule`].
@@ -17,6 +17,8 @@ pub enum Terms {
     Fixed { limit: u64, period: Option<Micros> },
     /// At most `limit` in any `period`.
     Log { limit: u64, period: Micros },
+    /// The same, with so few hits that they can be kept in one piece.
+    ShortLog { limit: u64, period: Micros },
     /// At most `limit` over `slices` slices of `period` and the fading one before them.
     Sliding { limit: u64, period: Micros, slices: u64 },
 }
@@ -31,7 +33,10 @@ impl Rule {
                     Terms::Fixed { limit, period: Some(*period) }
                 }
                 Span::Fixed(_) => Terms::Fixed { limit, period: None },
-                Span::Log(log) => Terms::Log { limit, period: log.period },
+                &Span::Log(SlidingLog { period, purpose: Purpose::Rate }) => {
+                    Terms::Log { limit, period }
+                }
+                &Span::Log(SlidingLog { period, .. }) => Terms::ShortLog { limit, period },
                 Span::Sliding(sliding) => sliding.terms(limit),
             },
         }

@@ -5,7 +5,7 @@
 
 use proptest::{prelude::*, test_runner::RngSeed};
 use tidegate_core::{
-    Algorithm, MAX_COUNT, MAX_PERIOD, MAX_TIME, Micros, Quota, Retry, Rule, SECOND, State,
+    Algorithm, Ask, MAX_COUNT, MAX_PERIOD, MAX_TIME, Micros, Quota, Retry, Rule, SECOND, State,
 };
 
 const YEAR: Micros = 365 * 86_400 * SECOND;
@@ -229,7 +229,7 @@ proptest! {
             if step % 3 == 2 && !receipts.is_empty() {
                 let nth = step % receipts.len();
                 rule.refund(&mut state, now, model.admitted.remove(nth).1 as u64, receipts.remove(nth));
-            } else if cost > 0 && rule.decide(&mut state, now, cost, true, |_| true).fits() {
+            } else if cost > 0 && rule.decide(&mut state, now, Ask::charge(cost), |_| true).fits() {
                 model.admitted.push((now.into(), cost.into()));
                 receipts.push(rule.receipt(&state, now));
             }

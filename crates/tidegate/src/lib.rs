@@ -55,7 +55,8 @@ pub use store::redis::{RedisError, RedisSettings};
 pub use {
     document::LoadError,
     engine::{
-        Decision, Engine, EngineBuilder, EngineError, Explanation, LimitExplanation, Pending,
+        Decision, Ending, Engine, EngineBuilder, EngineError, Explanation, LimitExplanation,
+        Pending, Signals, Ticket, TicketError,
     },
     policy::Policy,
     request::{Request, RequestError, parse_cost},

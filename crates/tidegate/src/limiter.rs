@@ -3,7 +3,7 @@
 use std::{fmt, hash::RandomState, time::Duration};
 
 use jiff::tz::TimeZone;
-use tidegate_core::{Algorithm, Quota, QuotaError, Rate, Rule};
+use tidegate_core::{Algorithm, Ask, Quota, QuotaError, Rate, Rule};
 
 use crate::{
     Clock, Key, MemoryUsage, Verdict,
@@ -76,7 +76,7 @@ impl Limiter {
         let now = self.clock.now();
         let key = self.fingerprinter.of(key);
         self.store.prefetch(key);
-        self.store.charge(key, &self.rule, cost, now)
+        self.store.charge(key, &self.rule, Ask::charge(cost), now)
     }
 
     /// How many keys are held, and in how much memory.

@@ -19,6 +19,7 @@ use crate::policy::attributes::{Peer, Source};
 pub struct Request<'a> {
     attributes: SmallVec<[(Cow<'a, str>, Cow<'a, str>); 4]>,
     cost: u64,
+    settles: bool,
 }
 
 /// A request that cannot be decided. Nothing was charged; over HTTP it is a 400.
@@ -38,7 +39,7 @@ pub enum RequestError {
 
 impl Default for Request<'_> {
     fn default() -> Self {
-        Self { attributes: SmallVec::new(), cost: 1 }
+        Self { attributes: SmallVec::new(), cost: 1, settles: false }
     }
 }
 
@@ -71,6 +72,13 @@ impl<'a> Request<'a> {
     #[inline]
     pub fn cost(mut self, cost: u64) -> Self {
         self.cost = cost;
+        self
+    }
+
+    /// Asks for a [ticket](crate::Decision::ticket) even if no limit needs one, so that the cost can be
+    /// corrected when it is known.
+    pub fn settle(mut self) -> Self {
+        self.settles = true;
         self
     }
 }
@@ -106,6 +114,14 @@ impl Source for Request<'_> {
 
     fn cost(&self) -> u64 {
         self.cost
+    }
+
+    fn hears_end(&self) -> bool {
+        true
+    }
+
+    fn settles(&self) -> bool {
+        self.settles
     }
 
     fn is_preflight(&self) -> bool {

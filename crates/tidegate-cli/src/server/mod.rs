@@ -2,6 +2,7 @@
 
 mod connection;
 mod jwks;
+mod machine;
 mod reload;
 mod watch;
 mod workers;
@@ -174,7 +175,8 @@ impl Server {
             for tls in self.certificates {
                 tokio::spawn(reload::follow_certificate(tls));
             }
-            tokio::spawn(jwks::keep_fresh(self.engine.clone()));
+            tokio::spawn(machine::report_every_second(self.engine.clone()));
+tokio::spawn(jwks::keep_fresh(self.engine.clone()));
             let limits = self.engine.policy().limit_names().len();
             tracing::info!(limits, threads = self.workers.len(), nodes = self.engine.nodes(), "serving");
             tokio::spawn(upkeep(self.engine.clone()));
@@ -197,10 +199,20 @@ impl Server {
 }
 
 async fn upkeep(engine: Arc<Engine>) {
+    let mut said_unheard = std::collections::HashSet::new();
     loop {
         for _ in 0..50 {
             tokio::time::sleep(Duration::from_millis(100)).await;
             engine.reclaim();
+        }
+        for limit in engine
+            .take_unheard_limits()
+            .into_iter()
+            .filter(|limit| said_unheard.insert(limit.clone()))
+        {
+            tracing::warn!(
+                "`{limit}` does not apply at forward-auth, which never hears how a request ends"
+            );
         }
         for (limit, count) in engine.take_shadow_refusals() {
             tracing::info!(

@@ -54,7 +54,7 @@ async fn install(engine: &Engine, policy: Policy) -> Result<(), String> {
     policy.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
     for limit in policy.restarts(&current) {
         tracing::warn!(
-            "the counters of `{limit}` start fresh, as its algorithm, key or window changed"
+            "the counters of `{limit}` start fresh, as its kind, algorithm, key, window or shards changed"
         );
     }
     let (limits, version) = (policy.limit_names().len(), policy.version());

@@ -128,7 +128,10 @@ async fn the_demo_refuses_the_61st_anonymous_request_and_its_curl_lines_run() {
     let mut script = String::new();
     while !script.contains("/v1/check") {
         let line = soon("the demo's text", printed.next_line()).await.unwrap().unwrap();
-        script.extend(line.contains("curl ").then(|| line + "\n"));
+        script.extend(
+            (line.contains("curl ") && !line.contains("--parallel") && !line.contains("/slow/800"))
+                .then(|| line + "\n"),
+        );
     }
     let output = tokio::process::Command::new("sh")
         .args(["-ec", &script])

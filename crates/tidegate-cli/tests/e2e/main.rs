@@ -11,3 +11,4 @@ mod lifecycle;
 mod proxy;
 mod support;
 mod tls;
+mod work;

@@ -17,7 +17,7 @@ impl Entry {
     }
 
     fn pack(self) -> u128 {
-        u128::from(self.at) << COUNT_BITS | u128::from(self.running)
+        u128::from(self.at) << COUNT_BITS | u128::from(self.running.min((1 << COUNT_BITS) - 1))
     }
 }
 

@@ -6,6 +6,17 @@ use crate::Micros;
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct SlidingLog {
     pub(crate) period: Micros,
+    pub(crate) purpose: Purpose,
+}
+
+/// What a log is for. The arithmetic is the same, but a store treats them differently.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Purpose {
+    Rate,
+    /// A few events, such as refusals on the way to a ban.
+    Tally,
+    /// Each hit is a permit, which lapses after the period unless it is refunded first.
+    Permits,
 }
 
 impl SlidingLog {

@@ -9,7 +9,7 @@ mod sliding;
 pub(crate) use fixed::FixedWindow;
 pub use history::History;
 pub(crate) use history::from_hits;
-pub(crate) use log::SlidingLog;
+pub(crate) use log::{Purpose, SlidingLog};
 pub(crate) use sliding::SlidingWindow;
 
 use crate::{Micros, Retry, State, outcome::Figures};
@@ -114,6 +114,7 @@ impl Window {
             Figures {
                 capacity: self.limit,
                 delay: 0,
+                receipt: hits.newest(),
                 retry: refused.map(|cost| match self.limit.checked_sub(cost) {
                     Some(at_most) => Retry::After(until_used(at_most)),
                     None => Retry::Never,

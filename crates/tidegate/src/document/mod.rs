@@ -5,6 +5,7 @@
 
 mod located;
 mod problem;
+mod text_or;
 
 use std::{
     fs::File,
@@ -19,27 +20,10 @@ use serde_saphyr::{Error as YamlError, NonFiniteFloatPolicy, UserMessageFormatte
 pub use located::{At, Entries, OneOrMany, Scalar};
 pub(crate) use problem::closest;
 pub use problem::{LoadError, Problem};
+pub use text_or::TextOr;
 
 /// The largest policy, test file or JWKS.
 pub(crate) const MAX_DOCUMENT_BYTES: u64 = 16 << 20;
-
-/// Settings of the policy format that this version cannot enforce. Ignoring one would leave its
-/// author unprotected, so it is an error, and a different one from a typo.
-const NOT_YET: &[&str] = &[
-    "adapt",
-    "ban",
-    "breaker",
-    "concurrency",
-    "count",
-    "final_cost",
-    "hold",
-    "outcome",
-    "reserve",
-    "response_status",
-    "settle_from",
-    "takes",
-    "warm_up",
-];
 
 /// The text of a file, and where it came from.
 #[derive(Debug)]
@@ -114,10 +98,6 @@ impl Document {
                         "a value to match is text, a list or `{regex: ...}`",
                     )
                     .fix("write a name with a dot, such as `header.x-api-key: ...`");
-                }
-                if NOT_YET.contains(&field.as_str()) {
-                    let message = format!("`{field}` is not available in this version of Tidegate");
-                    return Problem::new(span, message).fix("remove it");
                 }
                 Problem::unknown(span, "setting", field, expected)
             }

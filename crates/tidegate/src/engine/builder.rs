@@ -4,7 +4,7 @@ use std::{hash::RandomState, sync::Arc};
 
 use arc_swap::ArcSwap;
 
-use super::{Engine, Loaded};
+use super::{Engine, Loaded, stores::Stores};
 use crate::{
     Clock, Policy,
     store::memory::{DEFAULT_MAX_MEMORY, MemoryStore, TooManyRates},
@@ -88,32 +88,28 @@ impl EngineBuilder {
         let started = self
             .redis
             .map(|settings| crate::store::redis::RedisStore::start(settings, clock.clone()));
-        let engine = Engine {
-            loaded: ArcSwap::from_pointee(Loaded::new(
-                Arc::new(self.policy),
-                &memory,
-                &secret,
-                None,
-            )?),
+        #[cfg(feature = "redis")]
+        let (redis, membership) = started.transpose()?.unzip();
+        let loaded = Loaded::new(Arc::new(self.policy), &memory, &secret, None, None, clock.now())?;
+        let stores = Stores {
+            loaded: ArcSwap::from_pointee(loaded),
             reloading: Default::default(),
-            #[cfg(feature = "redis")]
-            fleet: started.transpose()?.map(|(redis, membership)| {
-                (
-                    Arc::new(super::fleet::Fleet {
-                        redis,
-                        memory: memory.clone(),
-                        clock: clock.clone(),
-                    }),
-                    membership,
-                )
-            }),
             memory,
             secret,
             clock,
+            lines: Default::default(),
+            reports: Default::default(),
+            #[cfg(feature = "redis")]
+            redis,
         };
-        if engine.nodes().is_some() {
-            engine.install(engine.policy())?;
+        if stores.nodes().is_some() {
+            stores.install(stores.loaded.load().policy.clone())?;
         }
-        Ok(engine)
+        Ok(Engine {
+            desk: Arc::default(),
+            stores: Arc::new(stores),
+            #[cfg(feature = "redis")]
+            membership,
+        })
     }
 }

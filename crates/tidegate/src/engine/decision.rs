@@ -13,9 +13,14 @@ use tidegate_core::{Micros, Outcome};
 
 use super::{
     Loaded,
-    plan::{Denial, Planned},
+    plan::{Denial, Planned, Role},
+    stores::Charged,
+    work::{Moved, Ticket},
 };
-use crate::{Policy, Verdict, policy::limit::Limit};
+use crate::{
+    Policy, Verdict,
+    policy::limit::{Kind, Limit},
+};
 
 /// The answer to a request, from all the limits that applied.
 ///
@@ -31,6 +36,9 @@ pub struct Decision {
     pub(crate) applied: SmallVec<[Applied; 3]>,
     deciding: usize,
     pub(super) store_failed: bool,
+    pub(super) waited: Micros,
+    has_delay: bool,
+    pub(super) ticket: Option<Box<Ticket>>,
 }
 
 pub(crate) struct Applied {
@@ -38,6 +46,9 @@ pub(crate) struct Applied {
     #[cfg_attr(not(feature = "http"), allow(dead_code))]
     pub(crate) tier: u32,
     pub(crate) outcome: Outcome,
+    /// If its rate is below its full value.
+    #[cfg_attr(not(feature = "http"), allow(dead_code))]
+    pub(crate) moved: Option<Moved>,
 }
 
 impl Applied {
@@ -51,17 +62,67 @@ impl Applied {
 impl Decision {
     #[inline]
     pub(super) fn new(loaded: Guard<Arc<Loaded>>, now: Micros, denial: Option<Denial>) -> Self {
-        Self { loaded, now, denial, applied: SmallVec::new(), deciding: 0, store_failed: false }
+        Self {
+            loaded,
+            now,
+            denial,
+            applied: SmallVec::new(),
+            deciding: 0,
+            store_failed: false,
+            waited: 0,
+            has_delay: true,
+            ticket: None,
+        }
+    }
+
+    /// For a request that has only rates to it.
+    #[inline]
+    pub(super) fn of_charges(
+        loaded: Guard<Arc<Loaded>>,
+        charges: &[Planned],
+        charged: &Charged,
+    ) -> Self {
+        let mut decision = Self::new(loaded, charged.time, charged.denial);
+        decision.store_failed = charged.store_failed;
+        for (planned, answer) in
+            charges.iter().zip(&charged.answers).filter(|_| charged.denial.is_none())
+        {
+            answer.iter().for_each(|answer| decision.record(planned, answer.outcome));
+        }
+        decision.conclude();
+        decision
     }
 
     /// Takes in a counter's outcome. They must come in the order of the file.
     #[inline]
-    pub(super) fn record(&mut self, &Planned { limit, tier, .. }: &Planned, outcome: Outcome) {
-        if !self.loaded.policy.limits[limit as usize].shadow {
-            self.applied.push(Applied { limit, tier, outcome });
-        } else if !outcome.fits() {
-            self.loaded.counters[limit as usize].shadow_refusals.fetch_add(1, Relaxed);
+    pub(super) fn record(&mut self, planned: &Planned, mut outcome: Outcome) {
+        let Planned { limit, tier, role, cut, is_ordinary, .. } = *planned;
+        let own = self.loaded.limit(planned);
+        if own.shadow {
+            self.loaded.counters[limit as usize]
+                .shadow_refusals
+                .fetch_add((!outcome.fits()).into(), Relaxed);
+            return;
         }
+        if role == Role::Ban {
+            outcome = outcome.with_amounts(own.tiers[tier as usize].rule.capacity(), 0);
+        } else if is_ordinary || cut > 0 {
+            // What is kept from this request is not among what remains for it.
+            let rule = &own.tiers[tier as usize].rule;
+            let kept =
+                planned.keep(own, || outcome.capacity() + rule.most_at_once() - rule.capacity());
+            outcome = outcome.with_amounts(
+                outcome.capacity().saturating_sub(cut),
+                outcome.remaining().saturating_sub(kept),
+            );
+        }
+        let moved = if let Role::Gate(moved) = role { Some(moved) } else { None };
+        self.applied.push(Applied { limit, tier, outcome, moved });
+    }
+
+    /// The delay has been waited out already.
+    pub(super) fn forget_delay(&mut self) {
+        self.has_delay = false;
     }
 
     /// Picks the deciding limit, once every outcome is in.
@@ -74,8 +135,13 @@ impl Decision {
         self.applied.dedup_by(|next, kept| {
             let same = next.limit == kept.limit;
             let rank = |one: &Applied| (one.severity(), one.outcome.delay());
+            let capacity = next.outcome.capacity().min(kept.outcome.capacity());
             if same && rank(next) > rank(kept) {
                 (kept.tier, kept.outcome) = (next.tier, next.outcome);
+            }
+            if same && kept.moved.is_some() {
+                kept.outcome =
+                    kept.outcome.with_amounts(capacity, kept.outcome.remaining().min(capacity));
             }
             same
         });
@@ -98,14 +164,18 @@ impl Decision {
         self.denial.is_none() && self.deciding().is_none_or(|applied| applied.outcome.fits())
     }
 
-    /// The HTTP status: 200, 429 from a rate, 403 from `deny` or `on_missing: deny`, or 503
-    /// from `on_store_error: deny`.
+    /// The HTTP status: 200; 429 from a rate or a keyed `concurrency`; 403 from `deny` or
+    /// `on_missing: deny`; 503 from a shared `concurrency`, a breaker or `on_store_error: deny`.
     pub fn status(&self) -> u16 {
         match self.denial {
             Some(Denial::StoreDown { .. }) => 503,
             Some(_) => 403,
             None if self.is_allowed() => 200,
-            None => 429,
+            None => match self.deciding_limit() {
+                Some(Limit { kind: Kind::Breaker(_), .. }) => 503,
+                Some(Limit { kind: Kind::Concurrency(_), key, .. }) if key.is_empty() => 503,
+                _ => 429,
+            },
         }
     }
 
@@ -153,13 +223,33 @@ impl Decision {
     /// How long an allowed request must wait for its turn: the longest of the limits' delays.
     pub fn delay(&self) -> Duration {
         let delays = self.applied.iter().map(|applied| applied.outcome.delay());
-        Duration::from_micros(if self.is_allowed() { delays.max().unwrap_or(0) } else { 0 })
+        Duration::from_micros(if self.is_allowed() && self.has_delay {
+            delays.max().unwrap_or(0)
+        } else {
+            0
+        })
     }
 
     /// Every limit that applied, by name, in the order of the file. On a refusal, one that
     /// [would have allowed it](Verdict::is_allowed) was still not charged.
     pub fn limits(&self) -> impl ExactSizeIterator<Item = (&str, Verdict)> {
         self.applied.iter().map(|applied| (&*self.limit_of(applied).name, Verdict(applied.outcome)))
+    }
+
+    /// How long it has already waited, in a queue for a permit or for a delay that came before one.
+    pub fn waited(&self) -> Duration {
+        Duration::from_micros(self.waited)
+    }
+
+    /// There is one if the request was allowed and some limit has to hear how it ends. Keep it, or the
+    /// decision, for as long as the work lasts.
+    pub fn ticket(&self) -> Option<&Ticket> {
+        self.ticket.as_deref()
+    }
+
+    /// Takes the ticket, to keep it longer than the decision.
+    pub fn take_ticket(&mut self) -> Option<Ticket> {
+        self.ticket.take().map(|ticket| *ticket)
     }
 
     /// Whether Redis could not be reached, so that `on_store_error` decided for some limit.

@@ -4,7 +4,7 @@ use tidegate_core::Micros;
 
 use super::{
     Engine,
-    plan::{Plan, Standing},
+    plan::{Plan, Role, Standing},
 };
 use crate::{
     Policy, Request, RequestError,
@@ -44,10 +44,10 @@ pub struct LimitExplanation {
 impl Engine {
     /// Says how the policy sees a request, without charging it.
     pub fn explain(&self, request: &Request<'_>) -> Result<Explanation, RequestError> {
-        let loaded = self.loaded.load();
+        let loaded = self.stores.loaded.load();
         let policy = &*loaded.policy;
         let mut views = Views::new();
-        policy.attributes.resolve(request, self.clock.now(), &mut views)?;
+        policy.attributes.resolve(request, self.stores.clock.now(), &mut views)?;
 
         let denied = views.iter().find_map(|view| policy.deny.find(view));
         let allowed = policy.allow.holds_for_all(&views).then(|| held(&policy.allow, &views));
@@ -76,7 +76,7 @@ impl Engine {
         });
         Ok(Explanation {
             attributes: attributes.collect(),
-            ignored: ignored(policy, request, self.clock.now()),
+            ignored: ignored(policy, request, self.stores.clock.now()),
             settled,
             limits,
         })
@@ -136,6 +136,7 @@ fn reason(
         },
         Standing::Excepted => format!("`except` holds: {}", held(&limit.except, views)),
         Standing::Preflight => "a CORS preflight is not charged to keyed limits".to_owned(),
+        Standing::Unheard => "it has to hear how the request ends".to_owned(),
         Standing::Unlimited(at) => {
             format!("unlimited, as {}", held(&limit.overrides[at].selects, views))
         }
@@ -152,12 +153,18 @@ fn reason(
             let keys = distinct(views.iter().filter_map(key));
             let whose =
                 if keys.is_empty() { "the shared counter".to_owned() } else { keys.join(" and ") };
-            let (tier, cost) =
-                plan.charges.first().map_or((0, 0), |charge| (charge.tier, charge.cost));
+            let (tier, cost) = plan
+                .charges
+                .iter()
+                .find(|charge| charge.role == Role::Own)
+                .map_or((0, 0), |charge| (charge.tier, charge.cost));
             let mut reason =
-                format!("charges {cost} to {whose}, which gets {}", limit.tiers[tier as usize]);
+                format!("charges {cost} to {whose}, which gets {}", limit.allowance(tier as usize));
             if let Some(at) = special {
                 reason += &format!(", as {}", held(&limit.overrides[at].selects, views));
+            }
+            if limit.needs_the_end() {
+                reason += " (but not at forward-auth, which never hears how a request ends)";
             }
             if limit.shadow {
                 reason += " (in shadow)";

@@ -2,10 +2,19 @@
 
 use std::{
     hash::RandomState,
-    sync::{Arc, atomic::AtomicU64},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, AtomicU64},
+    },
 };
 
-use super::plan::Planned;
+use foldhash::HashMap;
+use tidegate_core::{Ask, Micros};
+
+use super::{
+    plan::{Planned, Role},
+    work::{Live, Moved},
+};
 use crate::{
     Policy,
     policy::limit::{Limit, Tier},
@@ -16,8 +25,11 @@ pub(crate) struct Loaded {
     pub(crate) policy: Arc<Policy>,
     /// One for each limit.
     pub(super) counters: Vec<Counters>,
+    /// Positions of the limits, for work that began under an earlier policy.
+    pub(super) by_identity: HashMap<Arc<[u8]>, u32>,
     /// The size of the fleet that the shares were worked out for. `None` without Redis.
     pub(super) nodes: Option<u64>,
+    memory: Arc<MemoryStore>,
     #[cfg(feature = "http")]
     pub(crate) labels: Vec<crate::http::Labels>,
 }
@@ -25,50 +37,99 @@ pub(crate) struct Loaded {
 /// How one limit's counters are found.
 pub(super) struct Counters {
     pub(super) fingerprinter: Fingerprinter,
-    /// For each tier, what this node enforces by itself: everything, or in a fleet, its share.
-    pub(super) rules: Vec<KnownRule>,
+    /// In the order of [`Limit::rules`]: what this node enforces by itself. That is everything, or in
+    /// a fleet, its share.
+    rules: Vec<KnownRule>,
+    /// For a rate that moves: by tier, then by step. Made when first needed.
+    gates: Vec<OnceLock<Option<KnownRule>>>,
+    pub(super) live: Arc<Live>,
     pub(super) shadow_refusals: AtomicU64,
+    /// It matched a request at a door that cannot say how requests end.
+    pub(super) went_unheard: AtomicBool,
     /// `None` if Redis has no part in this limit.
     #[cfg(feature = "redis")]
     pub(super) remote: Option<super::fleet::Remote>,
 }
 
 impl Loaded {
-    /// A planned charge, as this node would make it by itself.
-    #[inline]
-    pub(super) fn charge(&self, planned: &Planned) -> Charge<'_> {
-        Charge {
-            key: planned.key,
-            rule: &self.counters[planned.limit as usize].rules[planned.tier as usize],
-            cost: planned.cost,
-            shadow: self.policy.limits[planned.limit as usize].shadow,
-        }
-    }
-
     pub(super) fn new(
         policy: Arc<Policy>,
-        memory: &MemoryStore,
+        memory: &Arc<MemoryStore>,
         secret: &RandomState,
         nodes: Option<u64>,
+        old: Option<&Self>,
+        now: Micros,
     ) -> Result<Self, TooManyRates> {
         let counters = |limit: &Limit| {
-            let share = |tier: &Tier| {
-                memory.register(&tier.quota.node_share(nodes.unwrap_or(1), limit.sharing.headroom))
+            let sharers = if limit.auto_min().is_some() { 1 } else { nodes.unwrap_or(1) };
+            let own = |(nth, tier): (usize, &Tier)| match nth < limit.tiers.len() {
+                true => memory.register(&tier.quota.node_share(sharers, limit.sharing.headroom)),
+                false => memory.register(&tier.rule),
             };
+            let earlier = old.and_then(|old| {
+                Some(&old.counters[*old.by_identity.get(&limit.identity)? as usize])
+            });
+            let gates = if limit.moves() { limit.tiers.len() * Moved::KINDS } else { 0 };
             Ok(Counters {
                 fingerprinter: Fingerprinter::new(secret, &limit.identity),
-                rules: limit.tiers.iter().map(share).collect::<Result<_, _>>()?,
+                rules: limit.rules().enumerate().map(own).collect::<Result<_, _>>()?,
+                gates: (0..gates).map(|_| OnceLock::new()).collect(),
+                live: earlier
+                    .map_or_else(|| Arc::new(Live::new(now)), |earlier| earlier.live.clone()),
                 shadow_refusals: 0.into(),
+                went_unheard: false.into(),
                 #[cfg(feature = "redis")]
                 remote: nodes.and_then(|_| super::fleet::Remote::new(limit)),
             })
         };
         Ok(Self {
             counters: policy.limits.iter().map(counters).collect::<Result<_, _>>()?,
+            by_identity: policy
+                .limits
+                .iter()
+                .map(|limit| limit.identity.clone())
+                .zip(0..)
+                .collect(),
             nodes,
+            memory: memory.clone(),
             #[cfg(feature = "http")]
             labels: policy.limits.iter().map(crate::http::Labels::new).collect(),
             policy,
         })
+    }
+
+    #[inline]
+    pub(super) fn limit(&self, planned: &Planned) -> &Limit {
+        &self.policy.limits[planned.limit as usize]
+    }
+
+    /// A planned charge, as this node would make it by itself.
+    #[inline]
+    pub(super) fn charge(&self, planned: &Planned) -> Charge<'_> {
+        let (limit, counters) = (self.limit(planned), &self.counters[planned.limit as usize]);
+        let own = &counters.rules[planned.rule_index(limit)];
+        let rule = match planned.role {
+            Role::Gate(moved) => self.gate(planned, moved).unwrap_or(own),
+            _ => own,
+        };
+        let ask = Ask {
+            cost: planned.cost,
+            keep: planned.keep(limit, || rule.rule.most_at_once()),
+            charge: true,
+        };
+        Charge { key: planned.key, rule, ask, shadow: limit.shadow }
+    }
+
+    fn gate(&self, planned: &Planned, moved: Moved) -> Option<&KnownRule> {
+        let (limit, tier) = (self.limit(planned), planned.tier as usize);
+        let make = || {
+            let (times, over) = moved.fraction(limit);
+            // The nodes' gates add up to the lowered rate. One client may well stay on one node.
+            let sharers = if limit.key.is_empty() { self.nodes.unwrap_or(1) } else { 1 };
+            self.memory.register(&limit.tiers[tier].quota.fraction(times, over * sharers)).ok()
+        };
+        self.counters[planned.limit as usize].gates[tier * Moved::KINDS + moved.index()]
+            .get_or_init(make)
+            .as_ref()
     }
 }

@@ -11,27 +11,27 @@ mod fleet;
 mod loaded;
 mod pending;
 mod plan;
+mod stores;
+mod work;
 
 use std::{
     fmt,
-    hash::RandomState,
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
-use arc_swap::{ArcSwap, Guard};
-use parking_lot::Mutex;
+use arc_swap::Guard;
 use tidegate_core::Micros;
 
-use crate::{
-    Clock, MemoryUsage, Policy, Request, RequestError, policy::attributes::Source,
-    store::memory::MemoryStore,
-};
+use crate::{MemoryUsage, Policy, Request, RequestError, policy::attributes::Source};
 pub use builder::{EngineBuilder, EngineError};
 pub use decision::Decision;
 pub use explain::{Explanation, LimitExplanation};
 use loaded::Loaded;
 pub use pending::Pending;
 use plan::Plan;
+use stores::Stores;
+use work::{Admission, Desk};
+pub use work::{Ending, Signals, Ticket, TicketError};
 
 /// Enforces a [`Policy`]. A request is charged to every limit that applies, or to none.
 ///
@@ -55,14 +55,11 @@ use plan::Plan;
 ///
 /// Share it between threads by reference or in an `Arc`.
 pub struct Engine {
-    loaded: ArcSwap<Loaded>,
-    /// Held while `loaded` is replaced, so that a change of the fleet cannot undo a reload.
-    reloading: Mutex<()>,
-    memory: Arc<MemoryStore>,
-    secret: RandomState,
-    clock: Clock,
+    /// First, so that its tickets are released while Redis is still there.
+    desk: Arc<Desk>,
+    stores: Arc<Stores>,
     #[cfg(feature = "redis")]
-    fleet: Option<(Arc<fleet::Fleet>, crate::store::redis::Membership)>,
+    membership: Option<crate::store::redis::Membership>,
 }
 
 impl Engine {
@@ -76,8 +73,8 @@ impl Engine {
         EngineBuilder::new(policy)
     }
 
-    /// Decides a request, and charges it if it is allowed. With Redis it may block this thread for a
-    /// round trip, so in async code use [`submit`](Self::submit).
+    /// Decides a request, and charges it if it is allowed. It may block this thread for Redis or
+    /// in a queue for a permit, so in async code use [`submit`](Self::submit).
     pub fn check(&self, request: &Request<'_>) -> Result<Decision, RequestError> {
         self.submit_from(request).map(Pending::wait)
     }
@@ -93,71 +90,84 @@ impl Engine {
         &self,
         requests: &[Request<'_>],
     ) -> Result<Vec<Pending>, (usize, RequestError)> {
-        let (loaded, now) = (Guard::into_inner(self.current()), self.clock.now());
+        let (loaded, now) = (Guard::into_inner(self.stores.current()), self.stores.clock.now());
         let mut plans: Vec<Plan> = requests.iter().map(|_| Plan::default()).collect();
         for (position, (request, plan)) in requests.iter().zip(&mut plans).enumerate() {
             loaded.plan(request, now, plan).map_err(|error| (position, error))?;
         }
-        Ok(plans
-            .iter()
-            .map(|plan| self.charge(Guard::from_inner(loaded.clone()), plan, now))
-            .collect())
+        let charge =
+            |(request, plan)| self.charge(Guard::from_inner(loaded.clone()), request, plan, now);
+        Ok(requests.iter().zip(&plans).map(charge).collect())
     }
 
     #[inline]
     pub(crate) fn submit_from(&self, source: &impl Source) -> Result<Pending, RequestError> {
-        let (loaded, now) = (self.current(), self.clock.now());
+        let (loaded, now) = (self.stores.current(), self.stores.clock.now());
         let mut plan = Plan::default();
         loaded.plan(source, now, &mut plan)?;
-        Ok(self.charge(loaded, &plan, now))
+        Ok(self.charge(loaded, source, &plan, now))
     }
 
     #[inline]
-    fn charge(&self, loaded: Guard<Arc<Loaded>>, plan: &Plan, now: Micros) -> Pending {
-        #[cfg(feature = "redis")]
-        if let Some((fleet, _)) = &self.fleet {
-            return fleet.submit(Guard::into_inner(loaded), plan, now);
+    fn charge(
+        &self,
+        loaded: Guard<Arc<Loaded>>,
+        source: &impl Source,
+        plan: &Plan,
+        now: Micros,
+    ) -> Pending {
+        let stores = &self.stores;
+        if plan.denial.is_some() {
+            return Pending::ready(Decision::new(loaded, now, plan.denial));
         }
-        plan.charges.iter().for_each(|planned| self.memory.prefetch(planned.key));
-        let mut outcomes = smallvec::SmallVec::<[_; 4]>::new();
-        let charges = plan.charges.iter().map(|planned| loaded.charge(planned));
-        self.memory.decide_all(charges, now, true, |_, outcome| outcomes.push(outcome));
-
-        let mut decision = Decision::new(loaded, now, plan.denial);
-        plan.charges
-            .iter()
-            .zip(&outcomes)
-            .for_each(|(planned, outcome)| decision.record(planned, *outcome));
-        decision.conclude();
-        Pending::ready(decision)
+        if plan.is_work {
+            let caller = Arc::<pending::Caller>::default();
+            let admission = Admission::new(
+                stores.clone(),
+                Guard::into_inner(loaded),
+                caller.clone(),
+                &plan.charges,
+                source.settles(),
+                now,
+            );
+            return Pending::start(stores, Some(caller), admission.run(source.hears_end()));
+        }
+        if loaded.nodes.is_some() && !plan.charges.is_empty() {
+            let (shared, loaded, charges) =
+                (stores.clone(), Guard::into_inner(loaded), plan.charges.clone());
+            return Pending::start(stores, None, async move {
+                let charged = shared.charge(&loaded, &charges, true).await;
+                Decision::of_charges(Guard::from_inner(loaded), &charges, &charged)
+            });
+        }
+        let charged = stores.charge_in_memory(&loaded, &plan.charges, true, now);
+        Pending::ready(Decision::of_charges(loaded, &plan.charges, &charged))
     }
 
-    /// The policy in force, with each node's share worked out for the fleet as it now is.
-    #[inline]
-    fn current(&self) -> Guard<Arc<Loaded>> {
-        let loaded = self.loaded.load();
-        if loaded.nodes != self.nodes()
-            && let Some(_alone) = self.reloading.try_lock()
-        {
-            // If there is no room for more rates, the old shares stay.
-            let _ = self.install(self.policy());
-            return self.loaded.load();
-        }
-        loaded
+    /// Takes a backend's own readings, for `adapt`. Each is good for ten seconds.
+    pub fn report(&self, signals: Signals) {
+        self.take_report(signals, false);
     }
 
-    fn install(&self, policy: Arc<Policy>) -> Result<(), EngineError> {
-        self.loaded.store(Arc::new(Loaded::new(policy, &self.memory, &self.secret, self.nodes())?));
-        Ok(())
+    /// As [`report`](Self::report), for this machine's CPU and memory. The worse of the two counts.
+    pub fn report_own_machine(&self, signals: Signals) {
+        self.take_report(signals, true);
+    }
+
+    fn take_report(&self, signals: Signals, is_own_machine: bool) {
+        let (Stores { loaded, reports, .. }, now) = (&*self.stores, self.stores.clock.now());
+        // Limits catch up with the time only when asked, so let them hear the old readings first.
+        let loaded = loaded.load();
+        for (limit, counters) in loaded.policy.limits.iter().zip(&loaded.counters) {
+            counters.live.moved(limit, reports, now);
+        }
+        reports.set(signals, is_own_machine, now);
     }
 
     /// The last known number of live nodes in the fleet, this one included. `None` without Redis.
     #[inline]
     pub fn nodes(&self) -> Option<u64> {
-        #[cfg(feature = "redis")]
-        return self.fleet.as_ref().map(|(fleet, _)| fleet.redis.nodes());
-        #[cfg(not(feature = "redis"))]
-        None
+        self.stores.nodes()
     }
 
     /// Puts a new policy in force. Nothing is refilled: a key keeps what it has used for as long as
@@ -174,39 +184,52 @@ impl Engine {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn reload(&self, policy: Policy) -> Result<(), EngineError> {
-        let _alone = self.reloading.lock();
+        let _alone = self.stores.reloading.lock();
         #[cfg(feature = "jwt")]
         if let (Some(new), Some(old)) =
             (&policy.attributes.verifier, &self.policy().attributes.verifier)
         {
             new.inherit(old);
         }
-        self.install(Arc::new(policy))
+        self.stores.install(Arc::new(policy))
     }
 
     /// The policy in force.
     pub fn policy(&self) -> Arc<Policy> {
-        self.loaded.load().policy.clone()
+        self.stores.loaded.load().policy.clone()
     }
 
     /// How many requests each shadow limit would have refused since the last call or reload.
     pub fn take_shadow_refusals(&self) -> Vec<(String, u64)> {
-        let loaded = self.loaded.load();
+        let loaded = self.stores.loaded.load();
         let counts =
             loaded.counters.iter().map(|counters| counters.shadow_refusals.swap(0, Relaxed));
         let named = loaded.policy.limit_names().zip(counts).filter(|(_, count)| *count > 0);
         named.map(|(name, count)| (name.to_owned(), count)).collect()
     }
 
-    /// Reclaims some idle counters. Requests do this as they pass, so calling it ten times a second
-    /// matters only for getting memory back while there are none.
+    /// The limits that have matched a request since the last call, but were left out as its door, a
+    /// gateway's, cannot say how a request ends.
+    pub fn take_unheard_limits(&self) -> Vec<String> {
+        let loaded = self.stores.loaded.load();
+        let unheard = loaded
+            .policy
+            .limit_names()
+            .zip(&loaded.counters)
+            .filter(|(_, counters)| counters.went_unheard.swap(false, Relaxed));
+        unheard.map(|(name, _)| name.to_owned()).collect()
+    }
+
+    /// Reclaims idle counters and lapsed tickets. Requests do this as they pass, so calling it ten
+    /// times a second matters only while there are none, and for tickets handed out in a fleet.
     pub fn reclaim(&self) {
-        self.memory.sweep_if_due(self.clock.now());
+        self.tend_tickets();
+        self.stores.memory.sweep_if_due(self.stores.clock.now());
     }
 
     /// How many counters are held, and in how much memory.
     pub fn memory_usage(&self) -> MemoryUsage {
-        self.memory.usage()
+        self.stores.memory.usage()
     }
 }
 
@@ -220,17 +243,17 @@ impl fmt::Debug for Engine {
 impl Engine {
     /// Why Redis, or a part of a Cluster, cannot be used at the moment. `None` if all is well.
     pub fn redis_trouble(&self) -> Option<String> {
-        self.fleet.as_ref()?.0.redis.trouble()
+        self.stores.redis.as_ref()?.trouble()
     }
 
     /// Gives back unspent leases and stops counting as a node, as dropping the engine does. From then
     /// on, `on_store_error` decides. Blocks for up to a second.
     pub fn leave_fleet(&self) {
-        self.fleet.iter().for_each(|(_, membership)| membership.leave());
+        self.membership.iter().for_each(|membership| membership.leave());
     }
 
     /// Deletes every key under the engine's prefix, for the whole fleet. For cleaning up after tests.
     pub fn delete_redis_keys(&self) -> Result<(), crate::RedisError> {
-        self.fleet.iter().try_for_each(|(fleet, _)| fleet.redis.delete_everything())
+        self.stores.redis.iter().try_for_each(|redis| redis.delete_everything())
     }
 }

@@ -1,58 +1,117 @@
 //! A decision that may still be on its way.
 
 use std::{
+    future::poll_fn,
     pin::Pin,
-    task::{Context, Poll},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    task::{Context, Poll, Waker, ready},
 };
 
-use super::Decision;
+use super::{Decision, stores::Stores};
 
-/// A decision that may have to come from Redis. Await it on any runtime, or [`wait`](Self::wait).
+/// A decision that may have to come from Redis, or wait in a queue for a permit. Await it on any
+/// runtime, or [`wait`](Self::wait).
 ///
-/// In memory it is ready at once. Dropping it cancels nothing: the request is still charged to all
-/// its limits or to none.
+/// Dropping it gives up its place in a queue, and whatever it had been charged while it waited. In no
+/// case is a request left charged to only some of its limits.
 #[must_use = "a request that is not allowed should not go ahead"]
 pub struct Pending(Progress);
 
 #[expect(clippy::large_enum_variant, reason = "a decision in memory allocates nothing")]
 enum Progress {
     Ready(Decision),
-    #[cfg(feature = "redis")]
-    Asking(super::fleet::Asking),
+    Working(Working),
     Taken,
 }
 
+struct Working {
+    work: Option<Pin<Box<dyn Future<Output = Decision> + Send>>>,
+    caller: Option<Arc<Caller>>,
+    stores: Arc<Stores>,
+}
+
+/// What a request that may queue and its [`Pending`] tell each other.
+#[derive(Default)]
+pub(super) struct Caller {
+    pub(super) has_left: AtomicBool,
+    /// It waits for its turn or for a time, and not for Redis.
+    pub(super) is_queued: AtomicBool,
+}
+
 impl Pending {
+    #[inline]
     pub(super) fn ready(decision: Decision) -> Self {
         Self(Progress::Ready(decision))
     }
 
-    #[cfg(feature = "redis")]
-    pub(super) fn asking(asking: super::fleet::Asking) -> Self {
-        Self(Progress::Asking(asking))
+    /// Takes the first step here, so that requests are served in the order of their submission.
+    pub(super) fn start(
+        stores: &Arc<Stores>,
+        caller: Option<Arc<Caller>>,
+        work: impl Future<Output = Decision> + Send + 'static,
+    ) -> Self {
+        let mut work = Box::pin(work);
+        match work.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(decision) => Self::ready(decision),
+            Poll::Pending => Self(Progress::Working(Working {
+                work: Some(work),
+                caller,
+                stores: stores.clone(),
+            })),
+        }
     }
 
     /// Blocks this thread until the decision is made.
+    #[inline]
     pub fn wait(self) -> Decision {
         match self.0 {
             Progress::Ready(decision) => decision,
             progress => pollster::block_on(Self(progress)),
         }
     }
+
+    /// Blocks for Redis, but returns `None` rather than wait in a queue. With a
+    /// [`ManualClock`](crate::ManualClock), call it again after each step of time.
+    pub fn wait_unless_queued(&mut self) -> Option<Decision> {
+        pollster::block_on(poll_fn(|context| match (Pin::new(&mut *self).poll(context), &self.0) {
+            (Poll::Pending, Progress::Working(Working { caller, .. }))
+                if !caller.as_ref().is_some_and(|caller| caller.is_queued.load(SeqCst)) =>
+            {
+                Poll::Pending
+            }
+            (Poll::Pending, _) => Poll::Ready(None),
+            (Poll::Ready(decision), _) => Poll::Ready(Some(decision)),
+        }))
+    }
 }
 
 impl Future for Pending {
     type Output = Decision;
 
-    #[cfg_attr(not(feature = "redis"), expect(unused_variables))]
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Decision> {
-        #[cfg(feature = "redis")]
-        if let Progress::Asking(asking) = &mut self.0 {
-            return Pin::new(asking).poll(context);
+        if let Progress::Working(Working { work: slot @ Some(_), .. }) = &mut self.0 {
+            let decision =
+                ready!(slot.as_mut().map_or(Poll::Pending, |work| work.as_mut().poll(context)));
+            *slot = None;
+            self.0 = Progress::Taken;
+            return Poll::Ready(decision);
         }
         match std::mem::replace(&mut self.0, Progress::Taken) {
             Progress::Ready(decision) => Poll::Ready(decision),
             _ => Poll::Pending,
+        }
+    }
+}
+
+impl Drop for Working {
+    /// Stopping half way would leave some limits charged and others not.
+    fn drop(&mut self) {
+        if let Some(work) = self.work.take() {
+            self.caller.iter().for_each(|caller| caller.has_left.store(true, SeqCst));
+            self.stores.see_through(Box::pin(async { drop(work.await) }));
         }
     }
 }

@@ -1,9 +1,11 @@
 //! From a request's attributes to the charges it needs. Nothing here touches a counter.
 
-use smallvec::SmallVec;
-use tidegate_core::Micros;
+use std::sync::atomic::Ordering::Relaxed;
 
-use super::Loaded;
+use smallvec::SmallVec;
+use tidegate_core::{Micros, control::WHOLE};
+
+use super::{Loaded, work::Moved};
 #[cfg(feature = "redis")]
 use crate::store::redis::naming;
 use crate::{
@@ -24,6 +26,8 @@ pub(super) struct Plan {
     pub(super) denial: Option<Denial>,
     /// In the order of the file.
     pub(super) charges: SmallVec<[Planned; 4]>,
+    /// Whether there is more to it than charging rates.
+    pub(super) is_work: bool,
 }
 
 /// A refusal that no counter had a part in.
@@ -51,9 +55,62 @@ pub(super) struct Planned {
     #[cfg(feature = "redis")]
     pub(super) digest: naming::KeyDigest,
     pub(super) cost: u64,
+    pub(super) role: Role,
+    /// It may not use its limit's reserve.
+    pub(super) is_ordinary: bool,
+    /// How far `concurrency: auto` stands below its maximum.
+    pub(super) cut: u64,
+}
+
+/// Which of a key's counters a charge is to.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Role {
+    Own,
+    /// On this node alone, while a rate is warming up or has adapted.
+    Gate(Moved),
+    Ban,
+    /// Charged only after a refusal.
+    Strikes,
 }
 
 impl Planned {
+    #[inline]
+    pub(super) fn new(limit: u32, tier: u32, role: Role, key: Fingerprint, cost: u64) -> Self {
+        Self {
+            limit,
+            tier,
+            key,
+            #[cfg(feature = "redis")]
+            digest: Default::default(),
+            cost,
+            role,
+            is_ordinary: false,
+            cut: 0,
+        }
+    }
+
+    /// Its rule's position in [`Limit::rules`].
+    #[inline]
+    pub(super) fn rule_index(&self, limit: &Limit) -> usize {
+        match self.role {
+            Role::Own | Role::Gate(_) => self.tier as usize,
+            Role::Ban => limit.tiers.len(),
+            Role::Strikes => limit.tiers.len() + 1,
+        }
+    }
+
+    /// How much of a counter that admits `most` at once this request must leave alone.
+    #[inline]
+    pub(super) fn keep(&self, limit: &Limit, most: impl FnOnce() -> u64) -> u64 {
+        let Some(reserve) = limit.reserve.as_ref().filter(|_| self.is_ordinary) else {
+            return self.cut;
+        };
+        let all = most().saturating_sub(self.cut);
+        let reserved = (u128::from(all) * u128::from(reserve.share)).div_ceil(WHOLE.into()) as u64;
+        // Rounding up must not shut everyone else out.
+        self.cut + reserved.min(all.saturating_sub(u64::from(reserve.share < WHOLE)))
+    }
+
     /// Two readings reach one counter, which is charged once, on the harder terms.
     #[cold]
     fn tighten(&mut self, other: &Self, limit: &Limit) {
@@ -62,10 +119,11 @@ impl Planned {
             let (count, seconds) = quota.rate.per_whole_seconds();
             (count as f64 / seconds as f64, rule.capacity())
         };
-        if generosity(other.tier) < generosity(self.tier) {
+        if other.tier != self.tier && generosity(other.tier) < generosity(self.tier) {
             self.tier = other.tier;
         }
         self.cost = self.cost.max(other.cost);
+        self.is_ordinary |= other.is_ordinary;
     }
 }
 
@@ -75,6 +133,8 @@ pub(super) enum Standing {
     NoMatch,
     Excepted,
     Preflight,
+    /// It has to hear how requests end, and this door cannot say.
+    Unheard,
     /// By the override at this position.
     Unlimited(usize),
     /// Skipped, for want of this part of the key.
@@ -102,10 +162,12 @@ impl Loaded {
                 if let Standing::Denies(part) = self.plan_limit(limit, source, &views, plan)? {
                     plan.denial = Some(Denial::MissingKey { limit: limit as usize, part });
                     plan.charges.clear();
+                    plan.is_work = false;
                     break;
                 }
             }
         }
+        plan.is_work |= source.settles() && plan.denial.is_none();
         Ok(())
     }
 
@@ -131,6 +193,12 @@ impl Loaded {
             return Ok(Standing::Preflight);
         }
 
+        if limit.needs_the_end() && !source.hears_end() {
+            self.counters[position as usize].went_unheard.store(true, Relaxed);
+            return Ok(Standing::Unheard);
+        }
+        let is_ordinary =
+            limit.reserve.as_ref().is_some_and(|reserve| !reserve.selects.holds_for_all(views));
         let (first_charge, mut standing) = (plan.charges.len(), Standing::NoMatch);
         for view in matching {
             let special = first_override(limit, view);
@@ -157,33 +225,43 @@ impl Loaded {
                 cost => cost?,
             };
             standing = Standing::Applies(special);
-            let mut add = |key: &Parts| {
-                let charge = self.planned(position, tier, &key.0, cost);
+            plan.is_work |= limit.holds_until_the_end() || limit.moves() || limit.ban.is_some();
+            let mut add = |role, mark: Option<u64>, cost| {
+                // What follows the key tells its counters apart. These bytes name keys in Redis.
+                let length = key.0.len();
+                mark.into_iter().for_each(|mark| key.push_number(mark));
+                let mut charge = self.planned(position, tier, role, &key.0, cost);
+                charge.is_ordinary = is_ordinary && !matches!(role, Role::Ban | Role::Strikes);
+                key.0.truncate(length);
                 match plan.charges[first_charge..].iter_mut().find(|other| other.key == charge.key)
                 {
                     Some(other) => other.tighten(&charge, limit),
                     None => plan.charges.push(charge),
                 }
             };
-            add(&key);
+            const PAST_ANY_TIER: u64 = 1 << 32;
+            if limit.moves() {
+                add(Role::Gate(Moved::Adapted(0)), Some(PAST_ANY_TIER), cost);
+            }
             if limit.counts_each_tier {
-                key.push_number(tier as u64);
-                add(&key);
+                add(Role::Own, Some(tier as u64), cost);
+            }
+            add(Role::Own, None, cost);
+            if limit.ban.is_some() {
+                add(Role::Ban, Some(PAST_ANY_TIER + 1), 0);
+                add(Role::Strikes, Some(PAST_ANY_TIER + 2), 1);
             }
         }
         Ok(standing)
     }
 
     #[inline]
-    fn planned(&self, limit: u32, tier: usize, key: &[u8], cost: u64) -> Planned {
+    fn planned(&self, limit: u32, tier: usize, role: Role, key: &[u8], cost: u64) -> Planned {
         let counters = &self.counters[limit as usize];
         Planned {
-            limit,
-            tier: tier as u32,
-            key: counters.fingerprinter.of(key),
             #[cfg(feature = "redis")]
             digest: counters.remote.as_ref().map(|_| naming::digest(key)).unwrap_or_default(),
-            cost,
+            ..Planned::new(limit, tier as u32, role, counters.fingerprinter.of(key), cost)
         }
     }
 

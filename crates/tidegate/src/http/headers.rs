@@ -5,7 +5,12 @@ use http::{HeaderMap, HeaderName, HeaderValue, header};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use tidegate_core::{Micros, Retry, SECOND};
 
-use crate::{Decision, policy::limit::Limit};
+use crate::{
+    Decision,
+    clock::micros,
+    engine::decision::Applied,
+    policy::limit::{Kind, Limit, Tier},
+};
 
 const LIMIT: HeaderName = HeaderName::from_static("x-ratelimit-limit");
 const REMAINING: HeaderName = HeaderName::from_static("x-ratelimit-remaining");
@@ -33,12 +38,18 @@ impl Labels {
     pub(crate) fn new(limit: &Limit) -> Self {
         const ESCAPED: &AsciiSet = &CONTROLS.add(b'"').add(b'\\').add(b'%');
         let name = format!("\"{}\"", utf8_percent_encode(&limit.name, ESCAPED));
-        let policies = limit.tiers.iter().map(|tier| {
-            let (count, seconds) = tier.quota.rate.per_whole_seconds();
-            format!("{name};q={};w={seconds}", count.min(LARGEST))
+        let policies = limit.tiers.iter().map(|tier| match limit.kind {
+            Kind::Rate => rate_policy(&name, tier, (1, 1)),
+            _ => format!("{name};q={};qu=\"concurrent-requests\"", tier.rule.capacity()),
         });
         Self { policies: policies.collect(), name }
     }
+}
+
+fn rate_policy(name: &str, tier: &Tier, (times, over): (u64, u64)) -> String {
+    let (count, seconds) = tier.quota.rate.per_whole_seconds();
+    let in_force = (u128::from(count) * u128::from(times) / u128::from(over)) as u64;
+    format!("{name};q={};w={seconds}", in_force.clamp(count.min(1), LARGEST))
 }
 
 /// Writes header values one after another into a single allocation.
@@ -72,9 +83,12 @@ impl Decision {
     /// Limits that a backend has already reported in `headers` are never loosened: its lists are
     /// added to, and its `X-RateLimit-*` stay if they leave less remaining.
     pub fn write_headers(&self, headers: &mut HeaderMap) {
-        let Some(deciding) = self.deciding() else {
+        // A breaker has no amounts to report.
+        let has_amounts = |applied: &&Applied| !self.limit_of(applied).tiers.is_empty();
+        let Some(deciding) = self.deciding().filter(has_amounts) else {
             return headers.extend(
-                self.retry_after().map(|wait| (header::RETRY_AFTER, wait.as_secs().into())),
+                self.retry_after()
+                    .map(|wait| (header::RETRY_AFTER, whole_seconds(micros(wait)).into())),
             );
         };
         let (outcome, labels) = (&deciding.outcome, &self.loaded.labels);
@@ -98,9 +112,23 @@ impl Decision {
             more_after = more_after.min(wait);
         }
 
-        for (nth, applied) in self.applied.iter().enumerate() {
-            let policy = &labels[applied.limit as usize].policies[applied.tier as usize];
-            values.text(if nth > 0 { ", " } else { "" }).text(policy);
+        for (nth, applied) in self.applied.iter().filter(has_amounts).enumerate() {
+            let (limit, label, tier) =
+                (self.limit_of(applied), &labels[applied.limit as usize], applied.tier as usize);
+            values.text(if nth > 0 { ", " } else { "" });
+            match applied.moved {
+                Some(moved) => values.text(&rate_policy(
+                    &label.name,
+                    &limit.tiers[tier],
+                    moved.fraction(limit),
+                )),
+                None if limit.auto_min().is_some() => values
+                    .text(&label.name)
+                    .text(";q=")
+                    .number(applied.outcome.capacity())
+                    .text(";qu=\"concurrent-requests\""),
+                None => values.text(&label.policies[tier]),
+            };
         }
         headers.append(POLICY, values.finish());
         values.text(&labels[deciding.limit as usize].name).text(";r=").number(remaining);

@@ -36,7 +36,10 @@ impl Decision {
         match (self.status(), self.retry_after(), self.missing_attribute()) {
             (200, ..) => "Allowed.".to_owned(),
             (_, _, Some(attribute)) => format!("The request has no valid {attribute}."),
-            (503, ..) => "The service is unavailable. Retry after 1 seconds.".to_owned(),
+            (503, Some(wait), _) => format!(
+                "The service is unavailable. Retry after {} seconds.",
+                whole_seconds(micros(wait))
+            ),
             (403, ..) => "The request is denied by policy.".to_owned(),
             (_, None, _) if self.verdict().is_some_and(|verdict| verdict.capacity() == 0) => {
                 "Rate limit exceeded. The limit admits no requests.".to_owned()

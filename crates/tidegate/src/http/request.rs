@@ -91,6 +91,14 @@ impl Source for HttpRequest<'_> {
         1
     }
 
+    fn hears_end(&self) -> bool {
+        !self.is_from_gateway()
+    }
+
+    fn settles(&self) -> bool {
+        false
+    }
+
     fn is_preflight(&self) -> bool {
         let headers = &self.head.headers;
         // A browser's preflight has none of these, and a request that has them is after real work.

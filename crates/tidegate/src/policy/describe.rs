@@ -2,12 +2,12 @@
 
 use std::{fmt, time::Duration};
 
-use tidegate_core::Algorithm;
+use tidegate_core::{Algorithm, Micros};
 
 use super::{
     Policy,
     attributes::Derivation,
-    limit::{Cost, Limit, Sharing, Tier},
+    limit::{Ban, Concurrency, Cost, Count, Kind, Limit, Sharing, Tier},
     spec::{OnMissing, OnStoreError, SyncMode},
 };
 
@@ -52,7 +52,7 @@ impl Policy {
             [one] => format!("Each {one} gets"),
             _ => format!("Each combination of {} gets", key.join(" and ")),
         };
-        let mut sentences = vec![format!("{who} {}", limit.tiers[0])];
+        let mut sentences = vec![format!("{who} {}", limit.allowance(0))];
         if !limit.selects.is_empty() {
             sentences.push(format!("Applies when {}", limit.selects));
         }
@@ -60,7 +60,7 @@ impl Policy {
             sentences.push(format!("Does not apply when {}", limit.except));
         }
         sentences.extend(limit.overrides.iter().map(|special| match special.tier {
-            Some(tier) => format!("When {}: {}", special.selects, limit.tiers[tier]),
+            Some(tier) => format!("When {}: {}", special.selects, limit.allowance(tier)),
             None => format!("When {}: unlimited", special.selects),
         }));
         if !key.is_empty() {
@@ -73,14 +73,17 @@ impl Policy {
         }
         match &limit.cost {
             Cost::OfRequest => {}
+            Cost::Fixed(1) if !matches!(limit.kind, Kind::Rate) => {}
             Cost::Fixed(cost) => sentences.push(format!("Each request costs {cost}")),
             Cost::Attribute(read) => {
                 sentences.push(format!("Each request costs its {}", self.attributes.name(read)))
             }
         }
+        sentences.extend(limit.about_work_in_flight());
         let Sharing { sync, headroom, shards, on_store_error } = limit.sharing;
         sentences.extend(match sync {
             SyncMode::Exact => None,
+            SyncMode::Local if limit.tiers.is_empty() || limit.auto_min().is_some() => None,
             SyncMode::Lease => {
                 Some("On Redis, each node prepays blocks and spends them by itself".to_owned())
             }
@@ -94,6 +97,7 @@ impl Policy {
         }
         sentences.extend(match on_store_error {
             OnStoreError::Local => None,
+            _ if limit.shadow => None,
             OnStoreError::Allow => Some("While Redis is down it does not apply".to_owned()),
             OnStoreError::Deny => Some("While Redis is down it refuses with 503".to_owned()),
         });
@@ -128,13 +132,101 @@ impl fmt::Display for Tier {
                 write!(out, "{rate}, over a sliding period of {} slices", quota.slices())?
             }
         }
-        let longest =
-            quota.max_wait().map(|wait| humantime::format_duration(Duration::from_micros(wait)));
-        match (quota.queue, longest) {
-            (None, None) => Ok(()),
-            (Some(queue), None) => write!(out, "; {queue} more may wait"),
-            (None, Some(longest)) => write!(out, "; more may wait up to {longest}"),
-            (Some(queue), Some(longest)) => write!(out, "; {queue} more may wait up to {longest}"),
+        out.write_str(&waiting(quota.queue, quota.max_wait()))
+    }
+}
+
+fn spoken(time: Micros) -> impl fmt::Display {
+    humantime::format_duration(Duration::from_micros(time))
+}
+
+fn percent(millionths: u64) -> String {
+    format!("{}%", millionths as f64 / 1e4)
+}
+
+fn waiting(queue: Option<u64>, max_wait: Option<Micros>) -> String {
+    match (queue, max_wait.map(spoken)) {
+        (None, None) => String::new(),
+        (Some(queue), None) => format!("; {queue} more may wait"),
+        (None, Some(longest)) => format!("; more may wait up to {longest}"),
+        (Some(queue), Some(longest)) => format!("; {queue} more may wait up to {longest}"),
+    }
+}
+
+impl Limit {
+    /// What one of its tiers admits.
+    pub(crate) fn allowance(&self, tier: usize) -> String {
+        match self.kind {
+            Kind::Rate => self.tiers[tier].to_string(),
+            Kind::Concurrency(Concurrency { queue, max_wait, auto_min, .. }) => {
+                let (most, waiting) = (self.tiers[tier].rule.capacity(), waiting(queue, max_wait));
+                match auto_min {
+                    Some(min) => format!(
+                        "as many in flight as the backend can take, from {min} to {most}{waiting}"
+                    ),
+                    None => format!("{most} in flight at once{waiting}"),
+                }
+            }
+            Kind::Breaker(breaker) => {
+                let slow = breaker
+                    .slow
+                    .map(|slow| format!(" or take over {}", spoken(slow)))
+                    .unwrap_or_default();
+                let (open_for, share, window) =
+                    (spoken(breaker.open_for), percent(breaker.errors), spoken(breaker.window));
+                format!(
+                    "nothing for {open_for} once {share} of at least {} calls in {window} fail{slow}",
+                    breaker.min_calls
+                )
+            }
         }
+    }
+
+    fn about_work_in_flight(&self) -> impl Iterator<Item = String> {
+        let adapt = self.adapt.as_ref().map(|adapt| {
+            let over = adapt.thresholds;
+            let signals = [
+                over.latency.map(|most| format!("p95 latency is over {}", spoken(most))),
+                over.errors.map(|most| format!("errors are over {}", percent(most))),
+                over.queue.map(|most| format!("over {most} are in flight")),
+                over.cpu.map(|most| format!("CPU is over {}", percent(most))),
+                over.memory.map(|most| format!("memory is over {}", percent(most))),
+            ];
+            let floor = percent(adapt.floor.0 * 10_000 / adapt.floor.1 * 100);
+            format!(
+                "Falls to {floor} of that while {}",
+                signals.into_iter().flatten().collect::<Vec<_>>().join(", or ")
+            )
+        });
+        let sentences = [
+            self.reserve.as_ref().map(|reserve| {
+                format!("The last {} is kept for when {}", percent(reserve.share), reserve.selects)
+            }),
+            self.count.as_ref().map(|count| match count {
+                Count::Errors => "Only requests that fail stay charged".to_owned(),
+                Count::Statuses(statuses) => {
+                    format!("Only requests answered with {statuses:?} stay charged")
+                }
+            }),
+            self.settle_from
+                .as_ref()
+                .map(|header| format!("The charge is corrected to the response's {header}")),
+            self.ban.as_ref().map(|Ban { sentence, strikes }| {
+                let (within, lasts) =
+                    (spoken(strikes.quota.rate.period()), spoken(sentence.quota.rate.period()));
+                format!(
+                    "{} refusals within {within} bring a ban for {lasts}",
+                    strikes.rule.capacity() + 1
+                )
+            }),
+            self.warm_up.map(|length| {
+                format!("Starts at a third of that, and rises to all of it in {}", spoken(length))
+            }),
+            adapt,
+            self.needs_the_end().then(|| {
+                "Does not apply at forward-auth, which never hears how a request ends".to_owned()
+            }),
+        ];
+        sentences.into_iter().flatten()
     }
 }

@@ -1,6 +1,11 @@
 //! A limit, checked and ready to apply.
 
-use tidegate_core::{Quota, Rule};
+use std::sync::Arc;
+
+use tidegate_core::{
+    Micros, Quota, Rule,
+    control::{BreakerSettings, Thresholds},
+};
 
 use super::{
     attributes::Read,
@@ -10,6 +15,7 @@ use super::{
 
 pub(crate) struct Limit {
     pub(crate) name: String,
+    pub(crate) kind: Kind,
     /// Empty: every request.
     pub(crate) selects: AnyOf,
     pub(crate) except: AnyOf,
@@ -29,7 +35,106 @@ pub(crate) struct Limit {
     pub(crate) sharing: Sharing,
     /// Everything that gives a counter its meaning. While it stays the same, so do the counters.
     /// Keys in Redis are named after it, so its bytes are stored data.
-    pub(crate) identity: Vec<u8>,
+    pub(crate) identity: Arc<[u8]>,
+    pub(crate) reserve: Option<Reserve>,
+    pub(crate) count: Option<Count>,
+    /// The name of a response header.
+    pub(crate) settle_from: Option<String>,
+    pub(crate) ban: Option<Ban>,
+    pub(crate) warm_up: Option<Micros>,
+    pub(crate) adapt: Option<Adapt>,
+}
+
+impl Limit {
+    /// Every rule that its counters use: the tiers, then a ban's two.
+    pub(crate) fn rules(&self) -> impl Iterator<Item = &Tier> {
+        self.tiers.iter().chain(self.ban.iter().flat_map(|ban| [&ban.sentence, &ban.strikes]))
+    }
+
+    /// Whether a request planned under `old` finds all that it needs here.
+    pub(crate) fn has_counters_of(&self, old: &Self) -> bool {
+        (self.tiers.len(), self.ban.is_some(), self.moves())
+            == (old.tiers.len(), old.ban.is_some(), old.moves())
+    }
+
+    /// Whether it cannot work unless it hears how requests end.
+    #[inline]
+    pub(crate) fn needs_the_end(&self) -> bool {
+        !matches!(self.kind, Kind::Rate) || self.count.is_some()
+    }
+
+    /// Whether a charge to it may have to be amended when its request ends.
+    #[inline]
+    pub(crate) fn holds_until_the_end(&self) -> bool {
+        self.needs_the_end() || self.settle_from.is_some()
+    }
+
+    #[inline]
+    pub(crate) fn moves(&self) -> bool {
+        self.warm_up.is_some() || self.adapt.is_some()
+    }
+
+    pub(crate) fn may_delay(&self) -> bool {
+        !self.shadow
+            && self.tiers.iter().any(|tier| tier.quota.queue.or(tier.quota.max_wait()).is_some())
+    }
+
+    /// For `concurrency: auto`, the least that its limit can be.
+    pub(crate) fn auto_min(&self) -> Option<u64> {
+        match self.kind {
+            Kind::Concurrency(concurrency) => concurrency.auto_min,
+            _ => None,
+        }
+    }
+
+    /// How long a permit lasts. Zero for a limit that has none.
+    pub(crate) fn hold(&self) -> Micros {
+        match self.kind {
+            Kind::Concurrency(concurrency) => concurrency.hold,
+            _ => 0,
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Kind {
+    Rate,
+    Concurrency(Concurrency),
+    /// It has no tiers, and no counters.
+    Breaker(BreakerSettings),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Concurrency {
+    pub(crate) hold: Micros,
+    pub(crate) queue: Option<u64>,
+    /// `None` if requests do not wait.
+    pub(crate) max_wait: Option<Micros>,
+    /// For `auto`. Its tier holds the maximum.
+    pub(crate) auto_min: Option<u64>,
+}
+
+pub(crate) struct Reserve {
+    pub(crate) selects: AnyOf,
+    /// In millionths.
+    pub(crate) share: u64,
+}
+
+pub(crate) enum Count {
+    Errors,
+    Statuses(Vec<u16>),
+}
+
+/// Two more counters for each key. While the sentence is full, the key is banned.
+pub(crate) struct Ban {
+    pub(crate) sentence: Tier,
+    pub(crate) strikes: Tier,
+}
+
+pub(crate) struct Adapt {
+    /// As a fraction of the rate.
+    pub(crate) floor: (u64, u64),
+    pub(crate) thresholds: Thresholds,
 }
 
 /// How a fleet shares the limit.
@@ -50,6 +155,12 @@ pub(crate) enum Cost {
 pub(crate) struct Tier {
     pub(crate) quota: Quota,
     pub(crate) rule: Rule,
+}
+
+impl Tier {
+    pub(crate) fn of_valid(quota: Quota) -> Self {
+        Self { rule: quota.fraction(1, 1), quota }
+    }
 }
 
 pub(crate) struct Override {

@@ -16,7 +16,7 @@ use std::{
 use crate::document::{Document, LoadError};
 #[cfg(feature = "jwt")]
 pub use attributes::jwt::{JwksError, RemoteKeys};
-pub use spec::{PolicySpec, TextOr};
+pub use spec::PolicySpec;
 
 /// A checked policy, ready for an [`Engine`](crate::Engine). `Display` says it in plain words.
 ///
@@ -88,6 +88,13 @@ impl Policy {
     /// The attributes it reads that no HTTP request has, so that only a caller can give them.
     pub fn caller_attributes(&self) -> &[String] {
         &self.caller_attributes
+    }
+
+    /// Whether some limit adapts to `cpu` or `memory`, and so wants [`Engine::report_own_machine`](crate::Engine::report_own_machine).
+    pub fn watches_the_machine(&self) -> bool {
+        let thresholds =
+            self.limits.iter().filter_map(|limit| Some(limit.adapt.as_ref()?.thresholds));
+        thresholds.into_iter().any(|thresholds| thresholds.cpu.or(thresholds.memory).is_some())
     }
 
     /// Every file it was read from. Reload when one changes.

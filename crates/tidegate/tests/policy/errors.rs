@@ -49,6 +49,21 @@ fn mistakes_in_a_limit() {
         ("rate: 1/s, sync: local, headroom: ^10", "such as `20%`"),
         ("rate: 9/s, sync: local, shards: ^2", "never calls Redis"),
         ("rate: 9/s, shards: ^10", "from 1 to 9"),
+        ("rate: 1/s, concurrency: ^5", "not both"),
+        ("rate: 1/s, hold: ^5s", "does not apply to a rate"),
+        ("concurrency: ^lots", "a whole number, `auto`"),
+        ("concurrency: {min: 9, max: ^3}", "from 9 to"),
+        ("concurrency: 5, burst: ^5", "does not apply to `concurrency`"),
+        ("concurrency: 5, sync: ^lease", "a permit cannot be leased"),
+        ("concurrency: auto, sync: ^exact", "does not apply to `concurrency: auto`"),
+        ("concurrency: 5, overrides: [{match: {a: b}, rate: ^1/s}]", "what kind of limit"),
+        ("breaker: {errors: ^50}", "such as `20%`"),
+        ("breaker: {}, queue: ^5", "does not apply to a breaker"),
+        ("rate: 5/s, adapt: {floor: ^5/s, cpu: 80%}", "not below the rate"),
+        ("rate: 5/s, adapt: ^{floor: 1/s}", "watches nothing"),
+        ("rate: 5/s, count: ^failures", "write `errors`"),
+        ("rate: 5/s, settle_from: ^x-tokens", "`header.x-tokens-used`"),
+        ("rate: 5/s, ban: {after: ^0, within: 1h, for: 1h}", "from 1 to"),
         ("rate: 1/s, cost: ^1.5", "not a whole number"),
         ("rate: 1/s, match: ^[]", "`match` is empty"),
         ("rate: 1/s, match: {^user: }", "nothing to be matched against"),
@@ -110,13 +125,6 @@ fn yaml_slips_get_a_hint() {
     assert!(
         error("limits:\n  - name: a\n    rate: 1/s\n    match:\n").contains("`match` is empty")
     );
-}
-
-#[test]
-fn a_setting_that_does_not_work_yet_is_refused() {
-    for setting in ["concurrency: 5", "ban: {after: 3}", "warm_up: 30s"] {
-        assert_rejected(&format!("limits: [{{name: a, rate: 1/s, ^{setting}}}]"), "not available");
-    }
 }
 
 #[test]

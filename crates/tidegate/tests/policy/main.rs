@@ -6,6 +6,7 @@ mod errors;
 mod headers;
 mod identity;
 mod index;
+mod permits;
 mod racing;
 
 use std::time::{Duration, SystemTime};

@@ -8,7 +8,7 @@ use crate::engine;
 
 const THREADS: usize = 8;
 
-fn on_threads<T: Send>(run: impl Fn(usize) -> T + Sync) -> Vec<T> {
+pub(crate) fn on_threads<T: Send>(run: impl Fn(usize) -> T + Sync) -> Vec<T> {
     let (barrier, run) = (&std::sync::Barrier::new(THREADS), &run);
     thread::scope(|scope| {
         let start = |thread| {

@@ -62,9 +62,18 @@ fn on_redis_what_is_remembered_refuses_nothing_that_fits() {
         for nth in 0..600 {
             clock.advance(Duration::from_millis(nth % 13));
             let request = Request::new().cost(nth / 5 % 4);
-            let [shared, alone] =
-                [&shared, &alone].map(|engine| format!("{:?}", engine.check(&request).unwrap()));
-            assert_eq!(shared, alone, "{algorithm} at {nth}");
+            let [shared, alone] = [&shared, &alone].map(|engine| engine.check(&request).unwrap());
+            assert_eq!(
+                (shared.status(), shared.remaining()),
+                (alone.status(), alone.remaining()),
+                "{algorithm} at {nth}"
+            );
+            // A log's sketch may overstate the wait for a smaller cost than it was made for.
+            let (wait, least) = (shared.retry_after(), alone.retry_after());
+            assert!(
+                wait == least || wait > least && algorithm == Algorithm::SlidingLog,
+                "{algorithm} at {nth}"
+            );
         }
     }
 }
@@ -170,4 +179,17 @@ fn on_redis_8_cluster_a_dropped_decision_is_still_all_or_nothing() {
             .map(|(_, one)| one.remaining())
             .eq([90, 0])
     });
+}
+
+#[test]
+fn on_redis_an_unreadable_key_leaves_the_requests_other_limits_in_force() {
+    let redis = Redis::start();
+    let own = "{name: user, key: user, rate: 9/h, on_store_error: allow}";
+    assert_eq!(
+        admitted(&node(&format!("limits: [{own}]"), &redis.url(), &clock()), &user("ann"), 1),
+        1
+    );
+    redis.run::<()>(&format!("SET {} unknown", redis.run::<Vec<String>>("KEYS *:*:*:*")[0]));
+    let policy = format!("limits: [{own}, {{name: total, rate: 3/h, on_store_error: allow}}]");
+    assert_eq!(admitted(&node(&policy, &redis.url(), &clock()), &user("ann"), 8), 3);
 }

@@ -90,7 +90,7 @@ fn on_redis_local_shares_follow_the_count_of_nodes() {
 
     drop(third);
     wait_until("the third to be missed", || first.nodes() == Some(2));
-    assert_eq!([admitted(&first, &user("ann"), 100), admitted(&first, &user("bo"), 100)], [20, 60]);
+    assert_eq!([admitted(&first, &user("ann"), 100), admitted(&first, &user("bo"), 100)], [0, 60]);
 }
 
 #[test]
@@ -145,4 +145,37 @@ fn on_redis_outages_each_limit_does_as_it_says_and_flapping_refills_nothing() {
         wait_until("Redis to be back", || engine.redis_trouble().is_none());
         assert_eq!((admitted(&engine, &user("deny"), 1), engine.nodes()), (1, Some(2)));
     }
+}
+
+#[test]
+fn on_redis_a_lease_from_before_a_raise_refills_nothing_and_blocks_nothing() {
+    let (redis, clock) = (Redis::start(), clock());
+    let policy = |rate| format!("limits: [{{name: l, rate: {rate}/h, sync: lease}}]");
+    let engine = node(&policy(100), &redis.url(), &clock);
+    assert_eq!(admitted(&engine, &Request::new(), 10), 10);
+    engine.reload(policy(10_000).parse().unwrap()).unwrap();
+    assert_eq!(admitted(&engine, &Request::new().cost(9_000), 1), 1);
+    assert_eq!(admitted(&engine, &Request::new(), 270), 270);
+    assert_eq!(
+        admitted(&engine, &Request::new().cost(700), 1),
+        1,
+        "part of it is in our own lease"
+    );
+    clock.advance(Duration::from_secs(2));
+    assert_eq!(admitted(&engine, &Request::new().cost(100), 2), 0);
+}
+
+#[test]
+fn on_redis_a_flood_that_another_limit_refuses_does_not_defeat_a_lease() {
+    let redis = Redis::start();
+    let policy = "limits: [{name: user, key: user, rate: 1/h}, {name: total, rate: 100000/day, sync: lease}]";
+    let engine = node(policy, &redis.url(), &clock());
+    let total: usize = (0..5_000)
+        .map(|_| admitted(&engine, &user("flood"), 3) + admitted(&engine, &Request::new(), 1))
+        .sum();
+    assert!(
+        total == 5_001 && redis.script_calls() < 50,
+        "{total} in {} calls",
+        redis.script_calls()
+    );
 }

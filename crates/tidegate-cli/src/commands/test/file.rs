@@ -4,10 +4,12 @@ use std::time::{Duration, SystemTime};
 
 use serde::Deserialize;
 use tidegate::{
-    LoadError, Policy, Request,
-    document::{At, Document, Entries, Problem, Scalar},
-    policy::{PolicySpec, TextOr},
+    Ending, LoadError, Policy, Request,
+    document::{At, Document, Entries, Problem, Scalar, TextOr},
+    policy::PolicySpec,
 };
+
+use crate::doors::api::{Outcome, ending};
 
 /// 2027-01-01T00:00:00Z
 const DEFAULT_START: Duration = Duration::from_secs(1_798_761_600);
@@ -31,6 +33,10 @@ struct StepSpec {
     cost: Option<At<Scalar>>,
     times: Option<At<Scalar>>,
     every: Option<At<Scalar>>,
+    takes: Option<At<Scalar>>,
+    outcome: Option<Outcome>,
+    response_status: Option<At<u16>>,
+    final_cost: Option<At<Scalar>>,
     expect: Option<ExpectSpec>,
 }
 
@@ -67,6 +73,8 @@ pub(super) struct Requests {
     pub(super) request: Request<'static>,
     pub(super) times: u64,
     pub(super) every: Duration,
+    pub(super) takes: Duration,
+    pub(super) ending: Ending,
     pub(super) expectations: Vec<At<Expectation>>,
 }
 
@@ -145,9 +153,10 @@ fn policy(spec: &At<TextOr<PolicySpec>>, document: &Document) -> Result<Policy, 
 }
 
 fn step(At { value: spec, span }: At<StepSpec>, document: &Document) -> Result<Step, Mistake> {
-    let sends = spec.cost.is_some()
-        || spec.times.is_some()
-        || spec.every.is_some()
+    let numbers = [&spec.cost, &spec.times, &spec.every, &spec.takes, &spec.final_cost];
+    let sends = numbers.iter().any(|given| given.is_some())
+        || spec.outcome.is_some()
+        || spec.response_status.is_some()
         || spec.expect.is_some();
     let action = match (&spec.reload, spec.request) {
         (Some(reload), None) if !sends => Action::Reload(Box::new(policy(reload, document)?)),
@@ -157,8 +166,13 @@ fn step(At { value: spec, span }: At<StepSpec>, document: &Document) -> Result<S
                 .into_iter()
                 .filter_map(|(name, value)| Some((name.value, value?.to_string())));
             let cost = spec.cost.as_ref().map_or(Ok(1), At::count)?;
+            let request = Request::from_iter(given).cost(cost);
+            let final_cost = spec.final_cost.as_ref().map(At::count).transpose()?;
+            let ending = ending(spec.outcome, spec.response_status.as_deref().copied(), final_cost);
             Action::Send(Box::new(Requests {
-                request: Request::from_iter(given).cost(cost),
+                request: if final_cost.is_some() { request.settle() } else { request },
+                takes: spec.takes.as_ref().map_or(Ok(Duration::ZERO), At::duration)?,
+                ending: ending.map_err(|cause| Problem::new(span.clone(), cause))?,
                 times: spec.times.as_ref().map_or(Ok(1), times)?,
                 every: spec.every.as_ref().map_or(Ok(Duration::ZERO), At::duration)?,
                 expectations: expectations(spec.expect.unwrap_or_default())?,

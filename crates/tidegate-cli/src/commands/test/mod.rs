@@ -1,6 +1,7 @@
 //! `tidegate test`: the real engine, on a virtual clock.
 
 mod file;
+mod player;
 mod run;
 
 use std::{
@@ -21,7 +22,7 @@ pub(crate) struct Args {
     /// Test files: YAML lists of timelines
     #[arg(required = true)]
     files: Vec<PathBuf>,
-    /// Run them on this Redis, under a prefix of their own that is deleted afterwards
+    /// Run them on this Redis, under a prefix of their own that is deleted afterwards. TIDEGATE_REDIS is not read
     #[arg(long, value_name = "URL", help_heading = "Redis")]
     redis: Option<String>,
     #[command(flatten)]

@@ -8,9 +8,12 @@ use std::{
 
 use anyhow::bail;
 
-use tidegate::{Decision, Engine, ManualClock, RedisSettings, RequestError};
+use tidegate::{Decision, Engine, ManualClock, RedisSettings};
 
-use super::file::{Action, Expectation, Requests, Step, Timeline, Wait};
+use super::{
+    file::{Action, Expectation, Step, Timeline, Wait},
+    player::{Player, Tally},
+};
 use crate::{commands::spoken, doors::whole_millis};
 
 pub(super) struct Failure {
@@ -31,7 +34,7 @@ pub(super) fn run(
     let mut engine = Engine::builder(policy).clock(&clock);
     if let Some(redis) = redis {
         let prefix =
-            format!("tidegate-test-{:016x}", RandomState::new().hash_one(std::process::id()));
+            format!("tidegate:test-{:016x}", RandomState::new().hash_one(std::process::id()));
         engine = engine.redis(redis.clone().prefix(prefix).timeout(REDIS_TIMEOUT).always_ask());
     }
     let engine = engine.build()?;
@@ -49,25 +52,28 @@ fn play(
     start: SystemTime,
     steps: Vec<Step>,
 ) -> anyhow::Result<Vec<Failure>> {
-    let mut failures = Vec::new();
+    let (mut player, mut sent) = (Player::new(engine, clock), Vec::new());
     for (number, step) in (1..).zip(steps) {
-        if let Some(time) = step.at.and_then(|at| start.checked_add(at)) {
-            clock.advance_to(time);
-        }
-        let requests = match step.action {
-            Action::Reload(policy) => {
-                engine.reload(*policy)?;
-                continue;
+        player.advance_to(step.at.and_then(|at| start.checked_add(at)).or(Some(clock.now())))?;
+        match step.action {
+            Action::Reload(policy) => engine.reload(*policy)?,
+            Action::Send(requests) => {
+                player.send(number, &requests)?;
+                sent.push((number, step.offset, requests));
             }
-            Action::Send(requests) => requests,
-        };
+        }
+    }
 
-        let (allowed, last) = send(engine, clock, &requests)?;
+    // A request that queues may be decided by what later steps do, so all are judged at the end.
+    let (mut tallies, mut failures) = (player.finish()?, Vec::new());
+    for (number, offset, requests) in sent {
+        let Some(Tally { allowed, last: Some(last) }) = tallies.remove(&number) else {
+            bail!("step {number} was never decided")
+        };
         let expects_status =
             requests.expectations.iter().any(|one| matches!(one.value, Expectation::Status(_)));
         if let (Err(error), false) = (&last, expects_status) {
-            failures
-                .push(Failure { offset: step.offset, message: format!("step {number}: {error}") });
+            failures.push(Failure { offset, message: format!("step {number}: {error}") });
         }
         for expected in &requests.expectations {
             let actual = observe(expected, allowed, last.as_ref().ok());
@@ -80,27 +86,6 @@ fn play(
     Ok(failures)
 }
 
-/// How many were allowed, and the last decision.
-fn send(
-    engine: &Engine,
-    clock: &ManualClock,
-    requests: &Requests,
-) -> anyhow::Result<(u64, Result<Decision, RequestError>)> {
-    let mut allowed = 0;
-    for nth in 1.. {
-        let answer = engine.check(&requests.request);
-        if answer.as_ref().is_ok_and(Decision::store_failed) {
-            break;
-        }
-        allowed += u64::from(answer.as_ref().is_ok_and(Decision::is_allowed));
-        if nth == requests.times {
-            return Ok((allowed, answer));
-        }
-        clock.advance(requests.every);
-    }
-    bail!(engine.redis_trouble().unwrap_or_else(|| "a call to Redis failed".to_owned()))
-}
-
 /// What would have been right to expect. A malformed request has no decision.
 fn observe(expected: &Expectation, allowed: u64, last: Option<&Decision>) -> Expectation {
     match expected {
@@ -110,9 +95,9 @@ fn observe(expected: &Expectation, allowed: u64, last: Option<&Decision>) -> Exp
         }
         Expectation::Status(_) => Expectation::Status(last.map_or(400, Decision::status).into()),
         Expectation::Remaining(_) => Expectation::Remaining(last.and_then(Decision::remaining)),
-        Expectation::Delay(_) => {
-            Expectation::Delay(last.map(Decision::delay).map_or(0, whole_millis))
-        }
+        Expectation::Delay(_) => Expectation::Delay(
+            last.map_or(0, |last| whole_millis(last.delay().saturating_add(last.waited()))),
+        ),
         Expectation::RetryAfter(_) => {
             Expectation::RetryAfter(match last.and_then(Decision::retry_after) {
                 Some(wait) => Wait::Millis(whole_millis(wait)),

@@ -3,13 +3,13 @@
 use std::{borrow::Cow, fmt};
 
 use bytes::Bytes;
-use http::{Response, StatusCode};
+use http::Response;
 use serde::{
     Deserialize, Deserializer, Serialize, Serializer,
     de::{Error, MapAccess, SeqAccess, Visitor},
 };
 use serde_json::value::RawValue;
-use tidegate::{Decision, Engine, Request, Verdict, http::error_response};
+use tidegate::{Decision, Engine, Pending, Request, Verdict};
 
 use super::json;
 use crate::doors::whole_millis;
@@ -17,34 +17,34 @@ use crate::doors::whole_millis;
 const MAX_BATCH: usize = 10_000;
 const MAX_ATTRIBUTES: usize = 256;
 
-pub(super) async fn answer(engine: &Engine, body: &[u8]) -> Response<Bytes> {
-    decide(engine, body)
-        .await
-        .unwrap_or_else(|cause| error_response(StatusCode::BAD_REQUEST, &cause))
-}
-
-async fn decide(engine: &Engine, body: &[u8]) -> Result<Response<Bytes>, String> {
-    let body =
-        str::from_utf8(body).map_err(|_| "The body is not UTF-8.")?.trim_start_matches('\u{feff}');
-    let unreadable = |error: serde_json::Error| match error.is_data() {
-        true => error.to_string(),
-        false => format!("The body is not JSON: {error}"),
-    };
-
-    if !body.trim_start().starts_with('[') {
-        let Asked(request) = serde_json::from_str(body).map_err(unreadable)?;
-        let decision = engine.submit(&request).map_err(|error| error.to_string())?.await;
-        let mut response = json::respond(decision.status(), &Answer::from(&decision));
-        decision.write_headers(response.headers_mut());
+pub(super) async fn answer(engine: &Engine, body: &[u8]) -> Result<Response<Bytes>, String> {
+    if body.iter().find(|byte| byte.is_ascii_graphic()) != Some(&b'[') {
+        let Asked(request) = json::parse(body)?;
+        let decided =
+            decide(engine, engine.submit(&request).map_err(|error| error.to_string())?).await;
+        let mut response = json::respond(decided.0.status(), &Answer::from(&decided));
+        decided.0.write_headers(response.headers_mut());
         return Ok(response);
     }
 
-    let Batch(requests) = serde_json::from_str(body).map_err(unreadable)?;
+    let Batch(requests) = json::parse(body)?;
     let pending = engine
         .submit_each(&requests)
         .map_err(|(index, error)| format!("At index {index}: {error}"))?;
-    let decisions = futures_util::future::join_all(pending).await;
-    Ok(json::respond(200, &decisions.iter().map(Answer::from).collect::<Vec<_>>()))
+    let decided =
+        futures_util::future::join_all(pending.into_iter().map(|pending| decide(engine, pending)))
+            .await;
+    Ok(json::respond(200, &decided.iter().map(Answer::from).collect::<Vec<_>>()))
+}
+
+/// The decision, and its ticket if it has one.
+async fn decide(engine: &Engine, pending: Pending) -> (Decision, Option<String>) {
+    let mut decision = pending.await;
+    let ticket = match decision.take_ticket() {
+        Some(ticket) => Some(Box::pin(engine.hand_out(ticket)).await),
+        None => None,
+    };
+    (decision, ticket)
 }
 
 struct Batch<'a>(Vec<Request<'a>>);
@@ -83,6 +83,7 @@ struct Asked<'a>(Request<'a>);
 enum Field {
     Attributes,
     Cost,
+    Settle,
 }
 
 impl<'de> Deserialize<'de> for Asked<'de> {
@@ -101,7 +102,7 @@ impl<'de> Visitor<'de> for AskedVisitor {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<Asked<'de>, A::Error> {
-        let (mut request, mut cost) = (None, None);
+        let (mut request, mut cost, mut settles) = (None, None, false);
         while let Some(field) = fields.next_key()? {
             match field {
                 Field::Attributes if request.is_some() => {
@@ -111,12 +112,14 @@ impl<'de> Visitor<'de> for AskedVisitor {
                 Field::Attributes => {
                     request = fields.next_value::<Option<Attributes<'de>>>()?.map(|given| given.0)
                 }
+                Field::Settle => settles = fields.next_value()?,
                 Field::Cost => cost = fields.next_value::<Option<&RawValue>>()?,
             }
         }
         let cost = cost.map_or(Some(1), |written| tidegate::parse_cost(written.get()));
         let cost = cost.ok_or_else(|| Error::custom("`cost` must be a whole number, 0 or more"))?;
-        Ok(Asked(request.unwrap_or_default().cost(cost)))
+        let request = request.unwrap_or_default().cost(cost);
+        Ok(Asked(if settles { request.settle() } else { request }))
     }
 }
 
@@ -178,6 +181,8 @@ struct Answer<'a> {
     retry_after_ms: Option<u64>,
     reset_ms: Option<u64>,
     delay_ms: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ticket: Option<&'a str>,
     #[serde(serialize_with = "each_limit")]
     limits: &'a Decision,
 }
@@ -192,9 +197,10 @@ struct LimitAnswer<'a> {
     reset_ms: u64,
 }
 
-impl<'a> From<&'a Decision> for Answer<'a> {
-    fn from(decision: &'a Decision) -> Self {
+impl<'a> From<&'a (Decision, Option<String>)> for Answer<'a> {
+    fn from((decision, ticket): &'a (Decision, Option<String>)) -> Self {
         Self {
+            ticket: ticket.as_deref(),
             allowed: decision.is_allowed(),
             status: decision.status(),
             limit: decision.limit(),

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, header};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::body::{Body, Incoming};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use tidegate::http::error_response;
 
 const MAX_BODY_BYTES: usize = 1 << 20;
@@ -35,6 +35,17 @@ pub(super) async fn read_body(request: Request<Incoming>) -> Result<Bytes, Respo
             Err(error_response(StatusCode::REQUEST_TIMEOUT, "The body took more than 10 seconds."))
         }
     }
+}
+
+/// The error is for the caller, and names the cause.
+pub(super) fn parse<'a, T: Deserialize<'a>>(body: &'a [u8]) -> Result<T, String> {
+    let text = str::from_utf8(body).map_err(|_| "The body is not UTF-8.")?;
+    serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| {
+        match error.is_data() {
+            true => error.to_string(),
+            false => format!("The body is not JSON: {error}"),
+        }
+    })
 }
 
 pub(super) fn respond(status: u16, body: &impl Serialize) -> Response<Bytes> {

@@ -4,6 +4,7 @@ mod access;
 mod check;
 mod forward_auth;
 mod json;
+mod reports;
 
 use std::sync::Arc;
 
@@ -16,6 +17,7 @@ use tidegate::{Engine, http::error_response};
 use crate::server::{Caller, Door, Lifecycle};
 pub(crate) use access::Access;
 use forward_auth::Gateway;
+pub(crate) use reports::{Outcome, ending};
 
 pub(crate) struct Api {
     engine: Arc<Engine>,
@@ -24,8 +26,15 @@ pub(crate) struct Api {
 }
 
 enum Route {
-    Check,
+    Json(Call),
     ForwardAuth(Gateway),
+}
+
+enum Call {
+    Check,
+    Finish,
+    Renew,
+    Signals,
 }
 
 impl Api {
@@ -51,14 +60,17 @@ impl Api {
             rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
         };
         let route = match request.uri().path() {
-            "/v1/check" => Route::Check,
+            "/v1/check" => Route::Json(Call::Check),
+            "/v1/finish" => Route::Json(Call::Finish),
+            "/v1/renew" => Route::Json(Call::Renew),
+            "/v1/signals" => Route::Json(Call::Signals),
             "/healthz" => return Response::new("ok\n".into()),
             "/readyz" => return self.readiness(),
             _ if is_under("/v1/auth") => Route::ForwardAuth(Gateway::Relaying),
             _ if is_under("/v1/auth-nginx") => Route::ForwardAuth(Gateway::Nginx),
             _ => {
-                let routes =
-                    "This port serves /v1/check, /v1/auth, /v1/auth-nginx, /healthz and /readyz.";
+                let routes = "This port serves /v1/check, /v1/finish, /v1/renew, /v1/signals, \
+                    /v1/auth, /v1/auth-nginx, /healthz and /readyz.";
                 return error_response(StatusCode::NOT_FOUND, routes);
             }
         };
@@ -69,13 +81,21 @@ impl Api {
             Route::ForwardAuth(gateway) => {
                 forward_auth::answer(&self.engine, request, caller, gateway).await
             }
-            Route::Check if request.method() != Method::POST => {
+            Route::Json(_) if request.method() != Method::POST => {
                 let mut response = error_response(StatusCode::METHOD_NOT_ALLOWED, "Use POST.");
                 response.headers_mut().insert(header::ALLOW, HeaderValue::from_static("POST"));
                 response
             }
-            Route::Check => match json::read_body(request).await {
-                Ok(body) => check::answer(&self.engine, &body).await,
+            Route::Json(call) => match json::read_body(request).await {
+                Ok(body) => {
+                    let answered = match call {
+                        Call::Check => check::answer(&self.engine, &body).await,
+                        Call::Finish => reports::finish(self.engine.clone(), &body).await,
+                        Call::Renew => reports::renew(self.engine.clone(), &body).await,
+                        Call::Signals => reports::signals(&self.engine, &body),
+                    };
+                    answered.unwrap_or_else(|cause| error_response(StatusCode::BAD_REQUEST, &cause))
+                }
                 Err(response) => response,
             },
         }

@@ -3,7 +3,7 @@
 use std::{
     pin::Pin,
     sync::Arc,
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
 };
 
 use bytes::Bytes;
@@ -11,7 +11,7 @@ use hyper::body::{Body, Frame, Incoming, SizeHint};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::pool::Lease;
+use super::{pool::Lease, running::Running};
 
 /// When an upload last moved. The backend's time to answer counts from then.
 pub(super) type LastProgress = Arc<Mutex<Instant>>;
@@ -61,8 +61,20 @@ impl Body for Upload {
 
 /// The backend's body, on its way to the client. It keeps its connection until it is dropped.
 pub(crate) struct Download {
-    pub(super) body: Incoming,
-    pub(super) _connection: Lease,
+    body: Incoming,
+    _connection: Lease,
+    running: Option<Running>,
+}
+
+impl Download {
+    pub(super) fn new(body: Incoming, connection: Lease) -> Self {
+        Self { body, _connection: connection, running: None }
+    }
+
+    /// Keeps the request's permits until the last byte.
+    pub(super) fn hold(&mut self, running: Option<Running>) {
+        self.running = running.filter(|_| !self.body.is_end_stream());
+    }
 }
 
 impl Body for Download {
@@ -73,7 +85,17 @@ impl Body for Download {
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
     ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        Pin::new(&mut self.body).poll_frame(context)
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(context));
+        // Released as the last frame is handed on, so that the client's next request finds them free.
+        match (self.running.take(), &frame) {
+            (Some(running), Some(Err(_))) => running.finish(tidegate::Ending::error()),
+            (Some(running), Some(Ok(frame))) => match frame.trailers_ref() {
+                Some(trailers) => running.read_costs(trailers),
+                None => self.hold(Some(running)),
+            },
+            _ => {}
+        }
+        Poll::Ready(frame)
     }
 
     fn is_end_stream(&self) -> bool {

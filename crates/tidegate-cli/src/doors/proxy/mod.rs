@@ -3,6 +3,7 @@
 mod bodies;
 mod headers;
 mod pool;
+mod running;
 
 use std::{
     sync::Arc,
@@ -16,7 +17,7 @@ use hyper::{body::Incoming, upgrade::OnUpgrade};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use tidegate::{
-    Decision, Engine,
+    Decision, Ending, Engine,
     http::{HttpRequest, error_response},
 };
 
@@ -27,6 +28,7 @@ use crate::{
 };
 use bodies::Download;
 use pool::{Pool, SendError};
+use running::Running;
 
 pub(crate) struct ProxySettings {
     pub(crate) upstream: Origin,
@@ -88,7 +90,8 @@ impl Proxy {
         } else {
             Protocols::Any
         };
-        let decision = admit(&self.engine, request).await?;
+        let mut decision = admit(&self.engine, request).await?;
+        let running = decision.take_ticket().map(Running::new);
 
         let client_side =
             head.extensions.remove::<OnUpgrade>().filter(|_| protocols == Protocols::Http1);
@@ -101,17 +104,37 @@ impl Proxy {
             client_side.is_some(),
         );
         let sent = self.pool.send(&self.settings, &head, body, protocols).await;
-        let mut response = sent.map_err(|error| self.failure(&error, &head, caller, &decision))?;
-
-        let switches = response.status() == StatusCode::SWITCHING_PROTOCOLS;
-        match client_side.filter(|_| switches) {
-            Some(client_side) => drop(
-                self.lifecycle.work.spawn(tunnel(client_side, hyper::upgrade::on(&mut response))),
-            ),
-            None if switches => {
-                return Err(self.failure(&SendError::UnaskedUpgrade, &head, caller, &decision));
+        let is_switch =
+            |response: &Response<_>| response.status() == StatusCode::SWITCHING_PROTOCOLS;
+        let sent = sent.and_then(|response| {
+            if is_switch(&response) && client_side.is_none() {
+                Err(SendError::UnaskedUpgrade)
+            } else {
+                Ok(response)
             }
-            None => {}
+        });
+        let mut response = match sent {
+            Ok(response) => response,
+            Err(error) => {
+                let failure = self.failure(&error, &head, caller, &decision);
+                // A client that cuts its own upload short says nothing of the backend.
+                running
+                    .filter(|_| failure.status().is_server_error())
+                    .into_iter()
+                    .for_each(|running| running.finish(Ending::status(failure.status().as_u16())));
+                return Err(failure);
+            }
+        };
+
+        running.iter().for_each(|running| running.answered(&response));
+        let switches = is_switch(&response);
+        match client_side.filter(|_| switches) {
+            Some(client_side) => drop(self.lifecycle.work.spawn(tunnel(
+                client_side,
+                hyper::upgrade::on(&mut response),
+                running,
+            ))),
+            None => response.body_mut().hold(running),
         }
         headers::prepare_response(&mut response, switches);
         decision.write_headers(response.headers_mut());
@@ -141,7 +164,7 @@ impl Proxy {
 }
 
 /// Carries a WebSocket until either side closes it.
-async fn tunnel(client: OnUpgrade, backend: OnUpgrade) {
+async fn tunnel(client: OnUpgrade, backend: OnUpgrade, _running: Option<Running>) {
     if let Ok((client, backend)) = tokio::try_join!(client, backend) {
         let _ =
             tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(backend))

@@ -103,7 +103,7 @@ impl Pool {
                 {
                     Ok(response) => {
                         let lease = Lease { connection: Some(connection), pool: self.clone() };
-                        return Ok(response.map(|body| Download { body, _connection: lease }));
+                        return Ok(response.map(|body| Download::new(body, lease)));
                     }
                     Err(error) => error,
                 };

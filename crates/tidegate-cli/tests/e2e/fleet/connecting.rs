@@ -35,6 +35,7 @@ async fn on_redis_a_wrong_login_or_url_is_an_error_at_start() {
         (url(":s3cret-not@", ""), "password is wrong"),
         (url("nobody:s3cret@", ""), "password is wrong"),
         (url("guest:s3cret@", ""), "no permissions"),
+        (url(":s3cret@", &format!(",127.0.0.1:{}", redis.port)), "no Cluster node"),
         (url(":s3cret@", "/99"), "database"),
         (url(":s3cret@", " --redis-prefix a{b}"), "prefix"),
         ("--redis :s3cret@127.0.0.1".to_owned(), "must start with redis://"),

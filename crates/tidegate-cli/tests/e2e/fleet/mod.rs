@@ -13,10 +13,10 @@ use crate::{
 };
 
 /// So that a busy test machine is not taken for an outage.
-const PATIENT: &str = "--threads 1 --redis-timeout 20s";
+pub(crate) const PATIENT: &str = "--threads 1 --redis-timeout 20s";
 
 /// Servers that all know of each other.
-async fn fleet<const N: usize>(policy: &str, flags: &str) -> [Server; N] {
+pub(crate) async fn fleet<const N: usize>(policy: &str, flags: &str) -> [Server; N] {
     let mut servers = Vec::new();
     for _ in 0..N {
         servers.push(Server::serving(policy, flags).await);

@@ -5,30 +5,31 @@
 //! can cost a bucket the refill of the moment between, so the shared counters, which refill fastest
 //! and matter to everyone, go in the last step, where nothing is ever given back.
 
-use std::sync::Arc;
-
-use arc_swap::Guard;
 use futures_util::future::join_all;
 use smallvec::{SmallVec, smallvec};
-use tidegate_core::{Micros, Outcome};
+use tidegate_core::{Micros, Outcome, Retry, SECOND, State};
 
-use super::{Fleet, Remote};
+use super::Remote;
 use crate::{
-    Decision,
     engine::{
         Loaded,
-        plan::{Denial, Plan, Planned},
+        plan::{Denial, Planned, Role},
+        stores::{Answer, Charged, Home, Stores},
     },
     policy::{limit::Limit, spec::OnStoreError},
     store::redis::{
-        Undecided,
+        RedisStore, Undecided,
         recall::{Prepayment, Recalled},
         wire::{Action, Block, Counter, Operation, Operations, Readings},
     },
 };
 
-pub(super) struct Attempt {
-    loaded: Arc<Loaded>,
+pub(in crate::engine) struct Attempt<'a> {
+    stores: &'a Stores,
+    redis: &'a RedisStore,
+    loaded: &'a Loaded,
+    /// If not, the counters are only asked.
+    may_charge: bool,
     parts: SmallVec<[Part; 2]>,
     denial: Option<Denial>,
     /// By our clock.
@@ -41,6 +42,7 @@ pub(super) struct Attempt {
 struct Part {
     planned: Planned,
     stage: Stage,
+    home: Home,
     /// The best that is known so far. `None` if the limit has no say.
     outcome: Option<Outcome>,
 }
@@ -60,23 +62,35 @@ enum Stage {
 /// Positions in [`Attempt::parts`] that go to Redis together.
 type Group = SmallVec<[usize; 4]>;
 
-impl Attempt {
-    pub(super) fn new(fleet: &Fleet, loaded: Arc<Loaded>, plan: &Plan, now: Micros) -> Self {
-        let parts = plan.charges.iter().map(|&planned| Part {
-            planned,
-            stage: Stage::Local,
-            outcome: None,
-        });
-        let mut attempt = Self {
+impl<'a> Attempt<'a> {
+    pub(in crate::engine) fn new(
+        stores: &'a Stores,
+        redis: &'a RedisStore,
+        loaded: &'a Loaded,
+        charges: &[Planned],
+        may_charge: bool,
+        now: Micros,
+    ) -> Self {
+        let parts = charges
+            .iter()
+            .map(|&planned| Part {
+                planned,
+                stage: Stage::Local,
+                home: Home::Memory,
+                outcome: None,
+            })
+            .collect();
+        Self {
+            stores,
+            redis,
             loaded,
-            parts: parts.collect(),
-            denial: plan.denial,
+            may_charge,
+            parts,
+            denial: None,
             began: now,
             decided: None,
             store_failed: false,
-        };
-        attempt.consult(fleet);
-        attempt
+        }
     }
 
     fn limit(&self, part: &Part) -> &Limit {
@@ -84,15 +98,20 @@ impl Attempt {
     }
 
     fn remote(&self, part: &Part) -> Option<&Remote> {
-        self.loaded.counters[part.planned.limit as usize].remote.as_ref()
+        self.loaded.counters[part.planned.limit as usize]
+            .remote
+            .as_ref()
+            .filter(|_| !matches!(part.planned.role, Role::Gate(_)))
     }
 
     /// Finds out what can be known without Redis.
-    fn consult(&mut self, fleet: &Fleet) {
+    fn consult(&mut self) {
         for at in 0..self.parts.len() {
             let part = &self.parts[at];
             let Some(remote) = self.remote(part) else { continue };
-            let (stage, outcome) = match remote.choose(&fleet.redis, &part.planned, self.began) {
+            let chosen = remote.choose(self.redis, self.limit(part), &part.planned, self.began);
+            let home = Home::Redis(chosen.0.id);
+            let (stage, outcome) = match chosen {
                 (_, Recalled::Refused(outcome)) => (Stage::Settled, outcome),
                 (counter, Recalled::Prepaid(outcome, prepayment)) => {
                     (Stage::Prepaid(counter, prepayment), outcome)
@@ -101,10 +120,10 @@ impl Attempt {
                     (Stage::ToAsk(counter, block), outcome)
                 }
             };
-            self.parts[at] = Part { stage, outcome: Some(outcome), ..self.parts[at] };
+            self.parts[at] = Part { stage, home, outcome: Some(outcome), ..self.parts[at] };
         }
         if self.parts.iter().any(|part| matches!(part.stage, Stage::ToAsk(..))) {
-            self.ask_memory(fleet, false);
+            self.ask_memory(false);
         }
     }
 
@@ -114,18 +133,25 @@ impl Attempt {
     }
 
     fn is_refused(&self) -> bool {
-        self.denial.is_some() || self.parts.iter().any(|part| self.refuses(part))
+        !self.may_charge
+            || self.denial.is_some()
+            || self.parts.iter().any(|part| self.refuses(part))
     }
 
-    pub(super) fn needs_redis(&self, fleet: &Fleet) -> bool {
+    fn needs_redis(&self) -> bool {
         self.parts.iter().any(|part| matches!(part.stage, Stage::ToAsk(..)))
-            && !(self.is_refused() && fleet.redis.remembers_exhausted())
+            && !(self.is_refused() && self.redis.remembers_exhausted())
     }
 
-    pub(super) async fn run(mut self, fleet: &Fleet) -> Decision {
+    pub(in crate::engine) async fn run(mut self) -> Charged {
+        self.consult();
         // A lease of ours that has just lapsed may hold the very tokens that this request needs.
-        if self.parts.iter().any(|part| matches!(part.stage, Stage::ToAsk(_, Some(_)))) {
-            fleet.redis.send_returns().await;
+        for part in
+            self.parts.iter().filter(|part| self.remote(part).is_some_and(Remote::is_leased))
+        {
+            if let Stage::ToAsk(counter, _) = &part.stage {
+                self.redis.send_returns_to(counter.id).await;
+            }
         }
         // A shard that turns out to be empty is now known to be, and the next try passes over it.
         let shards = self
@@ -134,37 +160,37 @@ impl Attempt {
             .filter_map(|part| self.remote(part))
             .map(|remote| remote.shards() - 1);
         for _ in 0..shards.sum() {
-            self.ask_redis(fleet).await;
+            if !self.needs_redis() {
+                break;
+            }
+            self.ask_redis().await;
             let is_sharded =
                 |part: &Part| self.remote(part).is_some_and(|remote| remote.shards() > 1);
             let mut refusing = self.parts.iter().filter(|part| self.refuses(part));
-            if self.store_failed || !self.is_refused() || !refusing.all(is_sharded) {
+            if self.store_failed
+                || !self.may_charge
+                || !self.is_refused()
+                || !refusing.all(is_sharded)
+            {
                 break;
             }
-            self.give_back(fleet).await;
-            self.release_prepayments(fleet);
-            self.consult(fleet);
-            if !self.needs_redis(fleet) {
-                break;
-            }
+            self.give_back().await;
+            self.release_prepayments();
+            self.consult();
         }
-        if self.needs_redis(fleet) {
-            self.ask_redis(fleet).await;
+        if self.needs_redis() {
+            self.ask_redis().await;
         }
 
-        let admitted = self.charge_locally(fleet);
+        let admitted = self.charge_locally();
         if !admitted {
-            self.give_back(fleet).await;
+            self.give_back().await;
         }
-        self.conclude(fleet, admitted)
+        self.conclude(admitted)
     }
 
-    fn groups(
-        &self,
-        fleet: &Fleet,
-        stage_counter: impl Fn(&Stage) -> Option<&Counter>,
-    ) -> SmallVec<[Group; 2]> {
-        let is_cluster = fleet.redis.is_cluster();
+    fn groups(&self, stage_counter: impl Fn(&Stage) -> Option<&Counter>) -> SmallVec<[Group; 2]> {
+        let is_cluster = self.redis.is_cluster();
         let mut groups = SmallVec::<[(_, Group); 2]>::new();
         for (at, counter) in self
             .parts
@@ -184,8 +210,8 @@ impl Attempt {
         groups.into_iter().map(|(_, group)| group).collect()
     }
 
-    async fn ask_redis(&mut self, fleet: &Fleet) {
-        let mut groups = self.groups(fleet, |stage| match stage {
+    async fn ask_redis(&mut self) {
+        let mut groups = self.groups(|stage| match stage {
             Stage::ToAsk(counter, _) => Some(counter),
             _ => None,
         });
@@ -194,12 +220,11 @@ impl Attempt {
             // All but the last go at once.
             let mut answers = SmallVec::<[_; 1]>::new();
             if groups.is_empty() {
-                answers.push((fleet.redis.decide(self.operations(&last)).await, last));
+                answers.push((self.redis.decide(self.operations(&last)).await, last));
             } else {
                 let earlier = std::mem::replace(&mut groups, smallvec![last]);
-                let sent = join_all(
-                    earlier.iter().map(|group| fleet.redis.decide(self.operations(group))),
-                );
+                let sent =
+                    join_all(earlier.iter().map(|group| self.redis.decide(self.operations(group))));
                 answers.extend(sent.await.into_iter().zip(earlier));
             }
             for (answer, group) in answers {
@@ -222,16 +247,16 @@ impl Attempt {
         let mut counters =
             learnt.iter().flat_map(|(_, operations, readings)| operations.iter().zip(readings));
         let ran_out = counters.any(|(operation, reading)| {
-            !operation.counter.rule.fits(&reading.state, reading.now, operation.amount)
+            !operation.counter.rule.fits(&reading.state, reading.now, operation.needed())
         });
         for (group, operations, readings) in &learnt {
             for ((&at, operation), reading) in group.iter().zip(operations).zip(readings) {
                 let needs_recall = self.remote(&self.parts[at]).is_some_and(Remote::needs_recall);
-                fleet.redis.recall.learn(
+                self.redis.recall.learn(
                     operation,
                     reading,
                     self.began,
-                    needs_recall || ran_out && fleet.redis.remembers_exhausted(),
+                    needs_recall || ran_out && self.redis.remembers_exhausted(),
                 );
             }
         }
@@ -248,7 +273,8 @@ impl Attempt {
                 Some(block) => Action::Lease(*block),
                 None => Action::Charge,
             };
-            Some(Operation { counter: counter.clone(), amount: part.planned.cost, action })
+            let keep = part.planned.keep(self.limit(part), || counter.rule.most_at_once());
+            Some(Operation { counter: counter.clone(), amount: part.planned.cost, keep, action })
         };
         group.iter().filter_map(operation).collect()
     }
@@ -287,10 +313,10 @@ impl Attempt {
             _ => Stage::Settled,
         };
         self.store_failed = true;
-        self.parts[at] = Part { stage, outcome: None, ..self.parts[at] };
+        self.parts[at] = Part { stage, home: Home::Memory, outcome: None, ..self.parts[at] };
     }
 
-    fn ask_memory(&mut self, fleet: &Fleet, charge: bool) {
+    fn ask_memory(&mut self, charge: bool) {
         let local: Group = (0..self.parts.len())
             .filter(|&at| matches!(self.parts[at].stage, Stage::Local))
             .collect();
@@ -298,28 +324,41 @@ impl Attempt {
             return;
         }
         let charges: SmallVec<[_; 4]> = local.iter().map(|&at| self.parts[at].planned).collect();
-        let charges = charges.iter().map(|planned| self.loaded.charge(planned));
-        fleet.memory.decide_all(charges, fleet.clock.now(), charge, |nth, outcome| {
-            self.parts[local[nth]].outcome = Some(outcome)
+        let (stores, loaded) = (self.stores, self.loaded);
+        let charges = charges.iter().map(|planned| loaded.charge(planned));
+        stores.memory.decide_all(charges, stores.clock.now(), charge, |nth, mut outcome| {
+            let part = &mut self.parts[local[nth]];
+            // A cost that is only too much for this node's share may well pass once Redis is back.
+            let whole = &loaded.limit(&part.planned).tiers[part.planned.tier as usize].rule;
+            if self.store_failed
+                && outcome.retry() == Some(Retry::Never)
+                && whole.fits(&State::default(), 0, part.planned.cost)
+            {
+                outcome = Outcome::closed_for(SECOND)
+                    .with_amounts(outcome.capacity(), outcome.remaining());
+            }
+            part.outcome = Some(outcome);
         });
     }
 
     /// The last step. Says whether the request is admitted.
-    pub(super) fn charge_locally(&mut self, fleet: &Fleet) -> bool {
-        self.ask_memory(fleet, !self.is_refused());
+    fn charge_locally(&mut self) -> bool {
+        self.ask_memory(!self.is_refused());
         !self.is_refused()
     }
 
     /// One that fails is lost, which only ever admits less.
-    async fn give_back(&mut self, fleet: &Fleet) {
+    async fn give_back(&mut self) {
+        let redis = self.redis;
         let refund = |(at, part): (usize, &Part)| {
             let Stage::Charged(counter, receipt) = &part.stage else { return None };
             let refund = Operation {
                 counter: counter.clone(),
                 amount: part.planned.cost,
+                keep: 0,
                 action: Action::Refund { receipt: *receipt },
             };
-            Some(async move { (at, fleet.redis.decide(smallvec![refund]).await) })
+            Some(async move { (at, redis.decide(smallvec![refund]).await) })
         };
         let refunds: Vec<_> = self.parts.iter().enumerate().filter_map(refund).collect();
         for (at, answer) in join_all(refunds).await {
@@ -327,42 +366,48 @@ impl Attempt {
             for (refund, reading) in
                 answer.iter().flat_map(|(operations, readings)| operations.iter().zip(readings))
             {
-                fleet.redis.recall.learn(refund, reading, self.began, false);
+                self.redis.recall.learn(refund, reading, self.began, false);
                 self.parts[at].outcome = Some(reading.outcome(refund));
             }
         }
     }
 
-    fn release_prepayments(&mut self, fleet: &Fleet) {
+    fn release_prepayments(&mut self) {
         for part in &mut self.parts {
-            if let Stage::Prepaid(counter, prepayment) = &part.stage {
-                fleet.redis.recall.put_back(counter, part.planned.cost, *prepayment);
-                part.stage = Stage::Settled;
+            match std::mem::replace(&mut part.stage, Stage::Settled) {
+                Stage::Prepaid(counter, prepayment) => {
+                    self.redis.recall.put_back(&counter, part.planned.cost, prepayment)
+                }
+                Stage::ToAsk(counter, Some(_)) => self.redis.recall.drop_errand(&counter.id),
+                other => part.stage = other,
             }
         }
     }
 
-    pub(super) fn conclude(mut self, fleet: &Fleet, admitted: bool) -> Decision {
+    fn conclude(mut self, admitted: bool) -> Charged {
         if !admitted {
-            self.release_prepayments(fleet);
+            self.release_prepayments();
         }
-        let mut decision = Decision::new(
-            Guard::from_inner(self.loaded.clone()),
-            self.decided.unwrap_or(self.began),
-            self.denial,
-        );
-        decision.store_failed = self.store_failed;
-        for part in self.parts.iter().filter(|_| self.denial.is_none()) {
-            let Some(mut outcome) = part.outcome else { continue };
-            if !matches!(part.stage, Stage::Local)
-                && self.remote(part).is_some_and(|remote| remote.shards() > 1)
+        let answer = |part: &Part| {
+            let mut outcome = part.outcome?;
+            if !matches!(part.home, Home::Memory)
+                && part.planned.role == Role::Own
+                && self.limit(part).sharing.shards > 1
             {
-                outcome = outcome
-                    .for_whole(self.limit(part).tiers[part.planned.tier as usize].rule.capacity());
+                // The other shards are taken to stand as this one does.
+                let whole = self.limit(part).tiers[part.planned.tier as usize].rule.capacity();
+                let remaining = u128::from(outcome.remaining()) * u128::from(whole)
+                    / u128::from(outcome.capacity().max(1));
+                outcome = outcome.with_amounts(whole, remaining as u64);
             }
-            decision.record(&part.planned, outcome);
+            Some(Answer { outcome, home: part.home })
+        };
+        Charged {
+            answers: self.parts.iter().map(answer).collect(),
+            is_admitted: admitted,
+            denial: self.denial,
+            time: self.decided.unwrap_or(self.began),
+            store_failed: self.store_failed,
         }
-        decision.conclude();
-        decision
     }
 }

@@ -8,7 +8,7 @@ use std::sync::{
 use tidegate_core::{Micros, Outcome, Rule, State};
 
 use crate::{
-    engine::plan::Planned,
+    engine::plan::{Planned, Role},
     policy::{
         limit::{Limit, Tier},
         spec::SyncMode,
@@ -23,8 +23,9 @@ use crate::{
 
 pub(in crate::engine) struct Remote {
     digest: LimitDigest,
-    /// For each tier, the rule of each shard.
+    /// In the order of [`Limit::rules`], the rule of each shard.
     rules: Vec<Vec<Arc<Rule>>>,
+    tiers: usize,
     is_leased: bool,
     next_shard: AtomicUsize,
 }
@@ -32,19 +33,36 @@ pub(in crate::engine) struct Remote {
 impl Remote {
     pub(in crate::engine) fn new(limit: &Limit) -> Option<Self> {
         let shards = limit.sharing.shards;
-        let rules = |tier: &Tier| {
+        let rules = |(nth, tier): (usize, &Tier)| {
+            let shards = if nth < limit.tiers.len() { shards } else { 1 };
             (0..shards).map(|shard| Arc::new(tier.quota.shard(shard, shards))).collect()
         };
         (limit.sharing.sync != SyncMode::Local).then(|| Self {
             digest: digest(&limit.identity),
-            rules: limit.tiers.iter().map(rules).collect(),
+            rules: limit.rules().enumerate().map(rules).collect(),
+            tiers: limit.tiers.len(),
             is_leased: limit.sharing.sync == SyncMode::Lease,
             next_shard: 0.into(),
         })
     }
 
+    pub(in crate::engine) fn owns(&self, id: &CounterId) -> bool {
+        id.limit == self.digest
+    }
+
+    /// A counter that was charged earlier, under the rule that now holds for it.
+    pub(in crate::engine) fn counter(&self, planned: &Planned, id: CounterId) -> Option<Counter> {
+        let index =
+            if planned.role == Role::Strikes { self.tiers + 1 } else { planned.tier as usize };
+        Some(Counter { id, rule: self.rules.get(index)?.get(usize::from(id.shard))?.clone() })
+    }
+
     pub(super) fn shards(&self) -> usize {
         self.rules.first().map_or(1, Vec::len)
+    }
+
+    pub(super) fn is_leased(&self) -> bool {
+        self.is_leased
     }
 
     /// Whether the limit cannot work without this node remembering its counters.
@@ -57,10 +75,15 @@ impl Remote {
     pub(super) fn choose(
         &self,
         redis: &RedisStore,
+        limit: &Limit,
         planned: &Planned,
         now: Micros,
     ) -> (Counter, Recalled) {
-        let rules = &self.rules[planned.tier as usize];
+        let rules = &self.rules[planned.rule_index(limit)];
+        // A lease leaves the reserve alone, as any request may spend it.
+        let is_leased = self.is_leased
+            && planned.role == Role::Own
+            && (planned.is_ordinary || limit.reserve.is_none());
         let first = if rules.len() > 1 { self.next_shard.fetch_add(1, Relaxed) } else { 0 };
         let consult = |turn: usize| {
             let shard = first.wrapping_add(turn) % rules.len();
@@ -68,17 +91,20 @@ impl Remote {
                 id: CounterId::new(self.digest, planned.digest, shard, rules.len()),
                 rule: rules[shard].clone(),
             };
-            let fresh = State::default();
-            let recalled = if !counter.rule.fits(&fresh, now, planned.cost)
+            let (fresh, keep) =
+                (State::default(), planned.keep(limit, || counter.rule.most_at_once()));
+            let needed = planned.cost.max(1).saturating_add(keep);
+            let recalled = if !counter.rule.fits(&fresh, now, needed)
                 && (redis.remembers_exhausted() || counter.rule.capacity() == 0)
             {
-                Recalled::Refused(counter.rule.outcome(&fresh, now, Some(planned.cost)))
+                Recalled::Refused(counter.rule.outcome(&fresh, now, Some(needed)))
             } else {
                 redis.recall.consult(
                     &counter,
                     planned.cost,
+                    keep,
                     now,
-                    self.is_leased.then(|| redis.nodes()),
+                    is_leased.then(|| redis.nodes()),
                 )
             };
             (counter, recalled)

@@ -31,6 +31,12 @@ pub(crate) trait Source {
 
     /// A browser sends a CORS preflight without credentials, and on the page's behalf.
     fn is_preflight(&self) -> bool;
+
+    /// Whether the door will say how the request ends.
+    fn hears_end(&self) -> bool;
+
+    /// Whether the caller wants a ticket, to give the real cost with.
+    fn settles(&self) -> bool;
 }
 
 /// The other end of the connection a request came in on.

@@ -1,16 +1,18 @@
 //! Builds one limit: its numbers, overrides and fallback.
 
+use std::sync::Arc;
+
 use jiff::tz::TimeZone;
 use tidegate_core::{Algorithm, Quota, Rate, State};
 
-use super::{Compiler, is_header_name, matcher::Scope};
+use super::{Compiler, flight, is_header_name, matcher::Scope};
 use crate::{
     clock::micros,
     document::{At, Problem, Scalar},
     key::Parts,
     policy::{
         attributes::Read,
-        limit::{Cost, Fallback, Limit, Override, Tier},
+        limit::{Cost, Fallback, Kind, Limit, Override, Tier},
         matching::Index,
         spec::{FallbackSpec, LimitSpec, OverrideSpec},
     },
@@ -31,15 +33,36 @@ impl Compiler<'_> {
         let except =
             spec.except.as_ref().map(|list| self.exception(list, &scope)).unwrap_or_default();
         let key = self.key(spec, &scope);
-        let cost = self.cost(spec.cost.as_ref(), &scope);
+        let cost = self.cost(spec, &scope);
+        let (reserve, count) = (self.reserve(spec, &scope), self.count(spec));
+        let ban = spec.ban.as_ref().and_then(|ban| self.accept(flight::ban(ban)));
+        let warm_up = spec.warm_up.as_ref().and_then(|length| self.accept(flight::warm_up(length)));
+        let settle_from =
+            spec.settle_from.as_ref().and_then(|header| self.accept(flight::settle_from(header)));
         let fallback = spec.fallback.as_ref().and_then(|spec| self.accept(fallback(spec)));
 
-        let mut tiers = Vec::from_iter(self.accept(own_tier(spec)));
+        let own = flight::check_kind(spec).and_then(|()| {
+            match (&spec.rate, &spec.concurrency, &spec.breaker) {
+                (Some(rate), ..) => own_tier(spec, rate).map(|tier| (Kind::Rate, vec![tier])),
+                (_, Some(written), _) => {
+                    self.concurrency(spec, written).map(|(kind, tier)| (kind, vec![tier]))
+                }
+                (.., breaker) => Ok((
+                    flight::breaker(&breaker.as_deref().cloned().unwrap_or_default())?,
+                    Vec::new(),
+                )),
+            }
+        });
+        let (kind, mut tiers) = self.accept(own)?;
+        let adapt = spec
+            .adapt
+            .as_ref()
+            .zip(tiers.first())
+            .and_then(|(adapt, own)| self.accept(flight::adapt(adapt, own.quota.rate)));
         let mut overrides = Vec::new();
         for spec in spec.overrides.iter().flatten() {
             let selects = self.selection(&spec.selects, &scope);
-            let numbers =
-                tiers.first().and_then(|own| self.accept(override_tier(spec, own))).flatten();
+            let numbers = self.accept(override_tier(spec, kind, tiers.first())).flatten();
             overrides.push(Override { selects, tier: numbers.is_some().then_some(tiers.len()) });
             tiers.extend(numbers);
         }
@@ -65,10 +88,10 @@ impl Compiler<'_> {
         let client_picks_tier =
             conditions.any(|condition| self.client_can_vary(&condition.read, &key));
 
-        let sharing = self.accept(super::sharing::sharing(spec, &tiers))?;
+        let sharing = self.accept(super::sharing::sharing(spec, kind, &tiers))?;
         Some(Limit {
-            counts_each_tier: client_picks_tier && tiers.first()?.rule.is_bucket(),
-            identity: self.identity(&spec.name, &key, &tiers.first()?.quota, sharing.shards),
+            counts_each_tier: client_picks_tier && tiers.iter().any(|tier| tier.rule.is_bucket()),
+            identity: self.identity(&spec.name, &key, kind, &tiers, sharing.shards),
             name: spec.name.to_string(),
             selects,
             except,
@@ -81,6 +104,13 @@ impl Compiler<'_> {
             shadow: spec.shadow.unwrap_or(false),
             fallback,
             sharing,
+            kind,
+            reserve,
+            count,
+            settle_from,
+            ban,
+            warm_up,
+            adapt,
         })
     }
 
@@ -100,9 +130,10 @@ impl Compiler<'_> {
         spec.key.iter().flat_map(|key| &key.items).map(|name| self.read(name, scope)).collect()
     }
 
-    fn cost(&mut self, spec: Option<&At<Scalar>>, scope: &Scope) -> Cost {
-        match spec {
-            None => Cost::OfRequest,
+    fn cost(&mut self, spec: &LimitSpec, scope: &Scope) -> Cost {
+        match &spec.cost {
+            None if spec.rate.is_some() => Cost::OfRequest,
+            None => Cost::Fixed(1),
             Some(name) if name.starts_with(|first: char| first.is_alphabetic() || first == '_') => {
                 Cost::Attribute(
                     self.read(&At { value: name.to_string(), span: name.span.clone() }, scope),
@@ -112,14 +143,28 @@ impl Compiler<'_> {
         }
     }
 
-    fn identity(&self, name: &str, key: &[Read], quota: &Quota, shards: u64) -> Vec<u8> {
+    fn identity(
+        &self,
+        name: &str,
+        key: &[Read],
+        kind: Kind,
+        tiers: &[Tier],
+        shards: u64,
+    ) -> Arc<[u8]> {
+        let (algorithm, period) = match (kind, tiers.first()) {
+            (Kind::Rate, Some(Tier { quota, rule })) => {
+                (quota.algorithm().name(), if rule.is_bucket() { 0 } else { quota.rate.period() })
+            }
+            (Kind::Concurrency(_), _) => ("concurrency", 0),
+            _ => ("breaker", 0),
+        };
         let mut parts = Parts::default();
         parts.push(name.as_bytes());
-        parts.push(quota.algorithm().name().as_bytes());
-        parts.push_number(if quota.algorithm().is_bucket() { 0 } else { quota.rate.period() });
+        parts.push(algorithm.as_bytes());
+        parts.push_number(period);
         parts.push_number(shards);
         key.iter().for_each(|read| parts.push(self.attributes.name(read).as_bytes()));
-        parts.0.into_vec()
+        parts.0[..].into()
     }
 }
 
@@ -157,12 +202,7 @@ fn timezone(written: &At<String>) -> Result<TimeZone, Problem> {
     })
 }
 
-fn own_tier(spec: &At<LimitSpec>) -> Result<Tier, Problem> {
-    let written_rate = spec.rate.as_ref().ok_or_else(|| {
-        spec.name
-            .problem(format!("the limit `{}` has no `rate`", &**spec.name))
-            .fix("add one, such as `rate: 100/s`")
-    })?;
+fn own_tier(spec: &LimitSpec, written_rate: &At<Scalar>) -> Result<Tier, Problem> {
     let mut quota = Quota::new(rate(written_rate)?);
     quota.algorithm = spec.algorithm.as_ref().map(algorithm).transpose()?;
     quota.burst = count(&spec.burst)?;
@@ -187,23 +227,40 @@ fn own_tier(spec: &At<LimitSpec>) -> Result<Tier, Problem> {
 }
 
 /// `None` for unlimited.
-fn override_tier(spec: &At<OverrideSpec>, own: &Tier) -> Result<Option<Tier>, Problem> {
+fn override_tier(
+    spec: &At<OverrideSpec>,
+    kind: Kind,
+    own: Option<&Tier>,
+) -> Result<Option<Tier>, Problem> {
     let unlimited = spec.unlimited.as_ref().filter(|unlimited| unlimited.value);
-    let changed = match (unlimited, spec.rate.as_ref().or(spec.burst.as_ref())) {
-        (Some(_), None) => return Ok(None),
-        (None, Some(changed)) => changed,
-        (Some(unlimited), Some(_)) => {
-            return Err(unlimited
-                .problem("`unlimited` leaves no use for a number")
-                .fix("keep one or the other"));
+    let changed =
+        match (unlimited, spec.rate.as_ref().or(spec.burst.as_ref()).or(spec.concurrency.as_ref()))
+        {
+            (Some(_), None) => return Ok(None),
+            (None, Some(changed)) => changed,
+            (Some(unlimited), Some(_)) => {
+                return Err(unlimited
+                    .problem("`unlimited` leaves no use for a number")
+                    .fix("keep one or the other"));
+            }
+            (None, None) => {
+                return Err(spec
+                    .problem("this override changes nothing")
+                    .fix("add `rate`, `burst`, `concurrency` or `unlimited: true`"));
+            }
+        };
+
+    let own = match (kind, own, &spec.concurrency) {
+        (Kind::Rate, Some(own), None) => own,
+        (Kind::Concurrency(own), _, Some(most)) if std::ptr::eq(most, changed) => {
+            return flight::permits(most, own.hold).map(Some);
         }
-        (None, None) => {
-            return Err(spec
-                .problem("this override changes nothing")
-                .fix("add `rate`, `burst` or `unlimited: true`"));
+        _ => {
+            return Err(changed
+                .problem("an override cannot change what kind of limit this is")
+                .fix("add a second limit"));
         }
     };
-
     let mut quota = own.quota.clone();
     quota.algorithm = Some(own.quota.algorithm());
     quota.burst = count(&spec.burst)?;

@@ -2,6 +2,7 @@
 
 mod attributes;
 mod clients;
+mod flight;
 mod limit;
 mod matcher;
 mod sharing;

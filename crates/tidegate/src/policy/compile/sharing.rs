@@ -5,20 +5,27 @@ use tidegate_core::Algorithm;
 use crate::{
     document::Problem,
     policy::{
-        limit::{Sharing, Tier},
+        limit::{Concurrency, Kind, Sharing, Tier},
         spec::{LimitSpec, SyncMode},
     },
 };
 
-const MAX_SHARDS: u64 = 256;
+/// One for each hash tag. More would spread no further, and a refusal may have to try them all.
+const MAX_SHARDS: u64 = 32;
 
-pub(super) fn sharing(spec: &LimitSpec, tiers: &[Tier]) -> Result<Sharing, Problem> {
-    let sync = spec.sync.as_deref().copied().unwrap_or_default();
+pub(super) fn sharing(spec: &LimitSpec, kind: Kind, tiers: &[Tier]) -> Result<Sharing, Problem> {
+    let sync = match kind {
+        Kind::Breaker(_) | Kind::Concurrency(Concurrency { auto_min: Some(_), .. }) => {
+            SyncMode::Local
+        }
+        _ => spec.sync.as_deref().copied().unwrap_or_default(),
+    };
     if let (Some(written), Some(Tier { quota, .. })) =
         (spec.sync.as_ref().filter(|_| sync == SyncMode::Lease), tiers.first())
     {
         if !matches!(quota.algorithm(), Algorithm::TokenBucket | Algorithm::FixedWindow) {
-            let problem = written.problem(format!("a {} cannot be leased", quota.algorithm()));
+            let what = if spec.rate.is_some() { quota.algorithm().name() } else { "permit" };
+            let problem = written.problem(format!("a {what} cannot be leased"));
             return Err(problem.fix("use a token_bucket or fixed_window, or `sync: exact`"));
         }
         if quota.queue.or(quota.max_wait).is_some() {

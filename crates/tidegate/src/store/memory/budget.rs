@@ -33,9 +33,10 @@ impl Budget {
         granted
     }
 
-    pub(super) fn take_for_history(&self, bytes: usize) -> bool {
+    pub(super) fn take_for_history(&self, bytes: usize, regardless: bool) -> bool {
         let mut held = self.held.lock();
-        let granted = held.histories + held.tables.max(self.cap / 4) + bytes <= self.cap;
+        let granted =
+            regardless || held.histories + held.tables.max(self.cap / 4) + bytes <= self.cap;
         held.histories += if granted { bytes } else { 0 };
         granted
     }

@@ -8,7 +8,7 @@ use polymur_hash::PolymurHash;
 ///
 /// 80 bits tell counters apart: `order`, `check` and at least 8 bits of `shard`. Among 100 million
 /// keys, two share a counter with a chance of 4 in a billion.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Fingerprint {
     /// Never `u64::MAX`, which marks an empty slot.
     pub(super) order: u64,

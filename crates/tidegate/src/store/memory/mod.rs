@@ -16,7 +16,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
-use tidegate_core::{Micros, Outcome, Rule};
+use tidegate_core::{Ask, Micros, Outcome, Rule};
 
 use budget::Budget;
 pub(crate) use fingerprint::{Fingerprint, Fingerprinter};
@@ -53,9 +53,21 @@ pub struct MemoryUsage {
 pub(crate) struct Charge<'a> {
     pub(crate) key: Fingerprint,
     pub(crate) rule: &'a KnownRule,
-    pub(crate) cost: u64,
+    pub(crate) ask: Ask,
     /// A shadow charge is taken with the others if it fits, and stops nothing if it does not.
     pub(crate) shadow: bool,
+}
+
+/// A change to a counter after its request was admitted.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Amendment {
+    Refund {
+        amount: u64,
+        receipt: Micros,
+    },
+    /// Charges this much more, whether it fits or not.
+    Force(u64),
+    Clear,
 }
 
 pub(crate) struct MemoryStore {
@@ -132,11 +144,11 @@ impl MemoryStore {
         &self,
         key: Fingerprint,
         rule: &KnownRule,
-        cost: u64,
+        ask: Ask,
         now: Micros,
     ) -> Outcome {
         self.sweep_if_due(now);
-        self.lock(self.shared.shard_of(key), now).decide(&self.shared, key, rule, cost, true)
+        self.lock(self.shared.shard_of(key), now).decide(&self.shared, key, rule, ask)
     }
 
     /// Asks every counter and, if `charge` is set, charges all or none. It reports each one's position and outcome, in order. No counter may
@@ -149,8 +161,7 @@ impl MemoryStore {
         mut report: impl FnMut(usize, Outcome),
     ) {
         if charges.len() == 1 && charge {
-            return charges
-                .for_each(|one| report(0, self.charge(one.key, one.rule, one.cost, now)));
+            return charges.for_each(|one| report(0, self.charge(one.key, one.rule, one.ask, now)));
         }
         self.sweep_if_due(now);
 
@@ -163,12 +174,30 @@ impl MemoryStore {
         let position = |key| order.partition_point(|&at| at < self.shared.shard_of(key));
 
         let all_fit = charge
-            && charges.clone().all(|Charge { key, rule, cost, shadow }| {
-                shadow || locked[position(key)].fits(&self.shared, key, rule, cost)
+            && charges.clone().all(|Charge { key, rule, ask, shadow }| {
+                shadow || locked[position(key)].fits(&self.shared, key, rule, ask)
             });
-        for (nth, Charge { key, rule, cost, .. }) in charges.enumerate() {
-            report(nth, locked[position(key)].decide(&self.shared, key, rule, cost, all_fit));
+        for (nth, Charge { key, rule, ask, .. }) in charges.enumerate() {
+            report(
+                nth,
+                locked[position(key)].decide(
+                    &self.shared,
+                    key,
+                    rule,
+                    Ask { charge: all_fit, ..ask },
+                ),
+            );
         }
+    }
+
+    pub(crate) fn amend(
+        &self,
+        key: Fingerprint,
+        rule: &KnownRule,
+        amendment: Amendment,
+        now: Micros,
+    ) -> Outcome {
+        self.lock(self.shared.shard_of(key), now).amend(&self.shared, key, rule, amendment)
     }
 
     #[inline]

@@ -1,10 +1,10 @@
 //! The counters behind one lock: finding, creating, reclaiming and evicting them.
 
 use slab::Slab;
-use tidegate_core::{Micros, Outcome, Rule, State};
+use tidegate_core::{Ask, Micros, Outcome, Rule, State};
 
 use super::{
-    Fingerprint, Shared,
+    Amendment, Fingerprint, Shared,
     rules::{KnownRule, RuleId, RuleLookup},
     slot::{Content, Slot},
     table::Table,
@@ -36,8 +36,7 @@ impl Shard {
         shared: &Shared,
         key: Fingerprint,
         known: &KnownRule,
-        cost: u64,
-        charge: bool,
+        ask: Ask,
     ) -> Outcome {
         // Nearly every call is for a known key of a bucket. Kept apart from the general case, that
         // compiles to a few dozen instructions with the state in registers.
@@ -48,14 +47,14 @@ impl Shard {
             && slot.rule() == known.id
         {
             let mut state = State::Word(word);
-            let outcome = known.rule.decide(&mut state, self.now, cost, charge, |_| false);
+            let outcome = known.rule.decide(&mut state, self.now, ask, |_| false);
             if let State::Word(word) = state {
                 slot.set_content(Content::Word(word));
             }
             slot.mark_seen_again();
             return outcome;
         }
-        self.decide_in_general(shared, key, known, cost, charge)
+        self.decide_in_general(shared, key, known, ask)
     }
 
     #[inline(never)]
@@ -64,15 +63,42 @@ impl Shard {
         shared: &Shared,
         key: Fingerprint,
         known: &KnownRule,
-        cost: u64,
-        charge: bool,
+        ask: Ask,
     ) -> Outcome {
         let now = self.now;
         self.visit(shared, key, known, |state, granted| {
-            known.rule.decide(state, now, cost, charge, |bytes| {
-                *granted = if shared.budget.take_for_history(bytes) { bytes } else { 0 };
-                *granted > 0
-            })
+            known.rule.decide(state, now, ask, grower(shared, known, granted))
+        })
+    }
+
+    pub(super) fn amend(
+        &mut self,
+        shared: &Shared,
+        key: Fingerprint,
+        known: &KnownRule,
+        amendment: Amendment,
+    ) -> Outcome {
+        // It may come from before a reload or a change of tier, so it converts nothing.
+        let stored = self
+            .table
+            .find(key)
+            .ok()
+            .map(|at| self.table.slot_mut(at).rule())
+            .filter(|&id| id != known.id);
+        let stored = stored
+            .map(|id| KnownRule { id, rule: shared.rules.read().get(id).clone() })
+            .filter(|stored| stored.rule.is_bucket());
+        let known = stored.as_ref().unwrap_or(known);
+        let (rule, now) = (&known.rule, self.now);
+        self.visit(shared, key, known, |state, granted| {
+            match amendment {
+                Amendment::Refund { amount, receipt } => rule.refund(state, now, amount, receipt),
+                Amendment::Force(amount) => {
+                    rule.force(state, now, amount, grower(shared, known, granted))
+                }
+                Amendment::Clear => *state = State::default(),
+            }
+            rule.outcome(state, now, None)
         })
     }
 
@@ -81,10 +107,12 @@ impl Shard {
         shared: &Shared,
         key: Fingerprint,
         known: &KnownRule,
-        cost: u64,
+        ask: Ask,
     ) -> bool {
         let now = self.now;
-        self.visit(shared, key, known, |state, _| known.rule.fits(state, now, cost))
+        self.visit(shared, key, known, |state, _| {
+            known.rule.fits(state, now, ask.cost.max(1).saturating_add(ask.keep))
+        })
     }
 
     /// Runs `act` on a counter's state in the terms of `known`, and stores what it leaves. `act`
@@ -98,7 +126,8 @@ impl Shard {
         act: impl FnOnce(&mut State, &mut usize) -> T,
     ) -> T {
         // A zero rate leaves the counter alone, so that lifting it again refills nothing.
-        let found = if known.rule.capacity() == 0 { Err(0) } else { self.table.find(key) };
+        let is_closed = known.rule.capacity() == 0 && !known.rule.holds_permits();
+        let found = if is_closed { Err(0) } else { self.table.find(key) };
         let (mut state, mut booked) = (State::default(), 0);
         if let Ok(at) = found {
             let slot = self.table.slot_mut(at);
@@ -127,6 +156,7 @@ impl Shard {
         match (found, content) {
             (Ok(at), _) => self.table.slot_mut(at).set_content(content),
             (Err(_), Content::Word(0)) => {}
+            (Err(_), _) if is_closed => {}
             (Err(at), _) => self.insert(shared, key, at, Slot::new(key, known.id, content)),
         }
         answer
@@ -209,15 +239,38 @@ impl Shard {
                 let used = rule.used(state, self.now);
                 let share = used as f32 / rule.capacity().max(1) as f32;
                 // Floats that are not negative sort as their bits do.
-                (used > 0, used >= rule.capacity(), slot.was_seen_again(), share.to_bits())
+                (
+                    used > 0,
+                    used > 0 && rule.holds_permits(),
+                    used >= rule.capacity(),
+                    slot.was_seen_again(),
+                    share.to_bits(),
+                )
             })
         };
         let sample = self.table.iter_from(near).take(SAMPLE).map(|(at, slot)| (weigh(slot), at));
-        let Some(((in_use, ..), at)) = sample.min() else { return };
+        // Rather than drop a live permit, the table takes one more than it would like.
+        let Some(((in_use, false, ..), at)) = sample.min() else { return };
         self.evictions += u64::from(in_use);
         if let Content::Spilled(index) = self.table.remove(at).content() {
             shared.budget.settle_history(self.spilled.remove(index).heap_bytes(), 0);
         }
+    }
+}
+
+/// Takes memory from the budget for a history. Permits get it regardless, as merging two would lose one.
+fn grower<'a>(
+    shared: &'a Shared,
+    known: &'a KnownRule,
+    granted: &'a mut usize,
+) -> impl FnOnce(usize) -> bool + 'a {
+    move |bytes| {
+        *granted = if shared.budget.take_for_history(bytes, known.rule.holds_permits()) {
+            bytes
+        } else {
+            0
+        };
+        *granted > 0
     }
 }
 

@@ -22,7 +22,7 @@ impl Fixture {
 
     fn admits(&self, key: impl Key, now: Micros) -> bool {
         let key = key.with_bytes(|bytes| self.fingerprinter.of(bytes));
-        self.store.charge(key, &self.rule, 1, now).fits()
+        self.store.charge(key, &self.rule, Ask::charge(1), now).fits()
     }
 }
 
@@ -91,4 +91,18 @@ fn sliding_logs_share_the_cap_and_stay_within_their_limit() {
     assert_eq!(admitted, 500 * 500);
     let usage = limit.store.usage();
     assert!((MIB / 2..=MIB).contains(&usage.bytes) && usage.evictions == 0, "{usage:?}");
+}
+
+#[test]
+fn a_flood_evicts_no_live_permit() {
+    let flood = Fixture::new("1/h", Algorithm::TokenBucket, MIB);
+    let permits =
+        flood.store.register(&Quota::permits(1_000, 3_600 * SECOND).rule().unwrap()).unwrap();
+    let take = |key: u32, now| {
+        let key = ("permit", key).with_bytes(|bytes| flood.fingerprinter.of(bytes));
+        flood.store.charge(key, &permits, Ask::charge(1), now).remaining()
+    };
+    assert!((0..100).all(|key| take(key, START) == 999));
+    assert!((0..200_000).all(|key| flood.admits(key, START)));
+    assert!((0..100).all(|key| take(key, START + 1) == 998));
 }

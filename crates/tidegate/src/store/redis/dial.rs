@@ -45,8 +45,18 @@ impl From<redis::RedisError> for Trouble {
     fn from(error: redis::RedisError) -> Self {
         let text = error.to_string();
         match (error.kind(), error.code()) {
-            (ErrorKind::AuthenticationFailed, _) if !text.contains("max number of clients") => {
-                Self::lasting("the user or password is wrong")
+            _ if ["max number of clients", "BUSY", "is busy", "loading the dataset"]
+                .iter()
+                .any(|words| text.contains(words)) =>
+            {
+                Self::passing(text)
+            }
+            (ErrorKind::AuthenticationFailed, _) => Self::lasting("the user or password is wrong"),
+            _ if text.contains("unknown command") => {
+                Self::lasting("it runs no scripts; if it is a Sentinel, use redis+sentinel://")
+            }
+            _ if text.contains("CertificateRequired") => {
+                Self::lasting("it wants a client certificate")
             }
             (_, Some("NOAUTH")) => Self::lasting("it needs a password; put one in the URL"),
             (_, Some("NOPERM" | "DENIED" | "CROSSSLOT")) => Self::lasting(text),
@@ -54,16 +64,9 @@ impl From<redis::RedisError> for Trouble {
             _ if text.contains("Error compiling script") => {
                 Self::lasting("Redis 7 or later is needed")
             }
-            _ if [
-                "switch database",
-                "unknown command",
-                "ACL failure",
-                "can't access",
-                "can't run",
-                "fatal alert",
-            ]
-            .iter()
-            .any(|words| text.contains(words)) =>
+            _ if ["switch database", "ACL failure", "can't access", "can't run", "fatal alert"]
+                .iter()
+                .any(|words| text.contains(words)) =>
             {
                 Self::lasting(text)
             }
@@ -157,7 +160,7 @@ impl Connection {
 }
 
 async fn in_time<T>(work: impl Future<Output = Result<T, Trouble>>) -> Result<T, Trouble> {
-    tokio::time::timeout(DIAL_TIMEOUT, work)
-        .await
-        .unwrap_or_else(|_| Err(Trouble::passing("it did not answer")))
+    tokio::time::timeout(DIAL_TIMEOUT, work).await.unwrap_or_else(|_| {
+        Err(Trouble::passing("it did not answer; does the URL need rediss://, or redis://?"))
+    })
 }

@@ -34,6 +34,13 @@ impl<'a> Discovery<'a> {
         Self { settings, dialler, contacts: settings.seeds.clone(), open: None }
     }
 
+    /// A contact that is out of date may keep naming a server that is gone, so after trouble the next
+    /// one is asked.
+    pub(super) fn move_on(&mut self) {
+        self.contacts.rotate_left(1);
+        self.open = None;
+    }
+
     pub(super) async fn layout(&mut self) -> Result<Layout, Trouble> {
         let mut troubles = Vec::new();
         for _ in 0..self.contacts.len() {
@@ -62,7 +69,18 @@ impl<'a> Discovery<'a> {
 
     async fn ask(&mut self, contact: &Address) -> Result<Layout, Trouble> {
         let Some((name, login)) = &self.settings.sentinel else {
-            return slots(self.dialler.dial(contact, &self.settings.login).await?, contact).await;
+            let layout =
+                slots(self.dialler.dial(contact, &self.settings.login).await?, contact).await?;
+            return match (layout.is_cluster, self.settings.seeds.len()) {
+                // Nodes would settle on different ones, and each count alone.
+                (false, 2..) => Err(Trouble::lasting(
+                    "it is no Cluster node, so give one address only, or use redis+sentinel://",
+                )),
+                _ if layout.owners.iter().all(Option::is_none) => {
+                    Err(Trouble::passing("it knows of no slots"))
+                }
+                _ => Ok(layout),
+            };
         };
         let mut sentinel = match self.open.take() {
             Some(open) => open,
@@ -74,6 +92,9 @@ impl<'a> Discovery<'a> {
             Some("NOAUTH") => Trouble::lasting(
                 "this Sentinel needs a password; add ?sentinel_password=… to the URL",
             ),
+            Some("ERR") if error.to_string().contains("unknown command") => {
+                Trouble::lasting("this is no Sentinel; use redis://")
+            }
             _ => error.into(),
         })?;
         let (host, port) = primary.ok_or_else(|| {

@@ -10,7 +10,6 @@ use tokio::time::Instant;
 use super::{
     Context,
     dial::Trouble,
-    discover::named_by,
     link::{Bounce, Errand, Link, Queue, Route, Waiting, load_script, silence},
     wire::{self, Answer, Timing},
 };
@@ -76,7 +75,8 @@ impl Flight {
                 None => calls.push(Call { route, counters: size, decisions: vec![waiting] }),
             }
         }
-        let errands = std::mem::take(&mut queue.errands);
+        let errands =
+            queue.errands.drain(..queue.errands.len().min(COUNTERS_PER_FLIGHT)).collect::<Vec<_>>();
         (!calls.is_empty() || !errands.is_empty()).then_some(Self { calls, errands })
     }
 
@@ -103,6 +103,9 @@ impl Flight {
             pipeline.add_command(wire::encode(decisions, &context.settings.prefix, &timing));
         }
         for errand in &self.errands {
+            if errand.is_asking {
+                pipeline.add_command(cmd("ASKING"));
+            }
             pipeline.add_command(errand.command.clone());
         }
 
@@ -119,7 +122,8 @@ impl Flight {
             let answer = answers.nth((call.route == Route::Asking).into()).unwrap_or(Value::Nil);
             landed = landed.and(call.land(answer, sent, link, session, context));
         }
-        for (errand, answer) in self.errands.into_iter().zip(answers) {
+        for errand in self.errands {
+            let answer = answers.nth(errand.is_asking.into()).unwrap_or(Value::Nil);
             let _ = errand.reply.send(answer.extract_error());
         }
         landed
@@ -145,7 +149,7 @@ impl Call {
                     for Waiting { operations, reply, .. } in self.decisions {
                         let readings = answer.decision(&operations).ok_or_else(|| {
                             context.saw_unreadable.store(true, Relaxed);
-                            Bounce::Failed
+                            Bounce::Unreadable
                         });
                         let _ = reply.send((operations, readings));
                     }
@@ -154,22 +158,16 @@ impl Call {
                 // Its clock has jumped, or ours.
                 Bounce::Again
             }
-            Err(error) => {
-                let target = error.redirect_node().and_then(|(address, _slot)| {
-                    let (host, port) = address.rsplit_once(':')?;
-                    Some(named_by(&link.address, host, port.parse().ok()?))
-                });
-                match (error.code(), target) {
-                    (Some("NOSCRIPT"), _) => {
-                        session.lacks_script.store(true, Relaxed);
-                        Bounce::Again
-                    }
-                    (Some("MOVED"), Some(owner)) => Bounce::Moved(owner),
-                    (Some("ASK"), Some(importer)) => Bounce::Ask(importer),
-                    (Some("TRYAGAIN"), _) => Bounce::Migrating,
-                    _ => return Err(error.into()),
+            Err(error) => match (error.code(), link.redirection(&error)) {
+                (Some("NOSCRIPT"), _) => {
+                    session.lacks_script.store(true, Relaxed);
+                    Bounce::Again
                 }
-            }
+                (Some("MOVED"), Some(owner)) => Bounce::Moved(owner),
+                (Some("ASK"), Some(importer)) => Bounce::Ask(importer),
+                (Some("TRYAGAIN"), _) => Bounce::Migrating,
+                _ => return Err(error.into()),
+            },
         };
         for Waiting { operations, reply, .. } in self.decisions {
             let _ = reply.send((operations, Err(bounce.clone())));

@@ -44,9 +44,9 @@ pub(super) enum Route {
 /// Why a decision came back undecided.
 #[derive(Clone, Debug)]
 pub(super) enum Bounce {
-    /// It may or may not have run, and so is never sent again.
-    Failed,
-    /// The rest certainly did not run.
+    /// One of its counters holds something that the script cannot read. Neither this nor any of the
+    /// rest was charged.
+    Unreadable,
     Again,
     Moved(Address),
     Ask(Address),
@@ -56,12 +56,14 @@ pub(super) enum Bounce {
 pub(super) struct Waiting {
     pub(super) operations: Operations,
     pub(super) route: Route,
-    /// Dropping it reports [`Bounce::Failed`].
+    /// Dropping it says that the decision may or may not have run, so it is never sent again.
     pub(super) reply: oneshot::Sender<(Operations, Result<Readings, Bounce>)>,
 }
 
 pub(super) struct Errand {
     pub(super) command: Cmd,
+    /// To a node that is importing its slot.
+    pub(super) is_asking: bool,
     pub(super) reply: oneshot::Sender<redis::RedisResult<Value>>,
 }
 
@@ -99,20 +101,35 @@ impl Link {
         receiver
     }
 
-    pub(super) async fn run_errand(&self, command: Cmd) -> Result<Value, Trouble> {
+    /// The outer error is the link's, and the inner one Redis's answer.
+    pub(super) async fn send_errand(
+        &self,
+        command: Cmd,
+        is_asking: bool,
+    ) -> Result<redis::RedisResult<Value>, Trouble> {
         let (reply, receiver) = oneshot::channel();
-        self.enqueue(|queue| queue.errands.push(Errand { command, reply }));
-        match receiver.await {
-            Ok(answer) => answer.map_err(|error| Trouble::from(error).at(&self.address)),
-            Err(_) => Err(self
-                .trouble()
-                .unwrap_or_else(|| Trouble::passing("it is slow to connect").at(&self.address))),
-        }
+        self.enqueue(|queue| queue.errands.push(Errand { command, is_asking, reply }));
+        receiver.await.map_err(|_| {
+            self.trouble()
+                .unwrap_or_else(|| Trouble::passing("it is slow to connect").at(&self.address))
+        })
+    }
+
+    pub(super) async fn run_errand(&self, command: Cmd) -> Result<Value, Trouble> {
+        self.send_errand(command, false)
+            .await?
+            .map_err(|error| Trouble::from(error).at(&self.address))
+    }
+
+    /// Where a MOVED or an ASK points.
+    pub(super) fn redirection(&self, error: &redis::RedisError) -> Option<Address> {
+        let (host, port) = error.redirect_node()?.0.rsplit_once(':')?;
+        Some(super::discover::named_by(&self.address, host, port.parse().ok()?))
     }
 
     fn enqueue(&self, push: impl FnOnce(&mut Queue)) {
         let mut queue = self.queue.lock();
-        if queue.trouble.is_none() && queue.decisions.len() < MAX_WAITING {
+        if queue.trouble.is_none() && queue.decisions.len() + queue.errands.len() < MAX_WAITING {
             push(&mut queue);
             drop(queue);
             self.wake.notify_one();
@@ -141,6 +158,7 @@ impl Link {
             // A connection that was merely closed, as idle ones are, is no outage: callers wait for
             // the next one.
             if let Some(trouble) = trouble {
+                *context.last_trip.lock() = Some(trouble.clone().at(&self.address));
                 self.trip(trouble);
                 context.rediscover.notify_one();
                 sleep_until(started + REDIAL_EVERY).await;
@@ -157,6 +175,9 @@ impl Link {
             let (session, sent) = (Session::default(), Instant::now());
             let probe = wire::encode([].into_iter(), "", &session.timing(context, sent));
             let answer: Vec<u8> = connection.ask(&probe).await??;
+            if sent.elapsed() > context.settings.timeout {
+                return Err(Trouble::passing("it answers more slowly than the timeout"));
+            }
             session.set_time(
                 Answer::new(&answer).ok_or(Trouble::passing("its answer made no sense"))?.now,
                 sent,
@@ -170,6 +191,7 @@ impl Link {
                 () = silence(context.settings.timeout) => {
                     let mut queue = self.queue.lock();
                     if !std::mem::take(&mut queue.decisions).is_empty() {
+                        queue.errands.clear();
                         queue.trouble = Some(Trouble::passing("it is slow to connect").at(&self.address));
                     }
                 }
@@ -186,7 +208,7 @@ impl Link {
     ) -> Option<Trouble> {
         let mut flights = FuturesUnordered::new();
         let (mut overdue, mut is_overdue) = (pin!(sleep(LONG_FLIGHT)), false);
-        loop {
+        let trouble = loop {
             while flights.len() < MOST_FLIGHTS {
                 let mut queue = self.queue.lock();
                 let may_leave = flights.is_empty()
@@ -203,20 +225,29 @@ impl Link {
             // process is not taken for silence from Redis.
             tokio::select! {
                 biased;
-                () = &mut connection.traffic => break,
+                () = &mut connection.traffic => break None,
                 Some(landed) = flights.next() => {
                     if let Err(trouble) = landed {
-                        return Some(trouble);
+                        self.trip(trouble.clone());
+                        break Some(trouble);
                     }
                 }
                 () = self.wake.notified(), if flights.is_empty() || is_overdue && flights.len() < MOST_FLIGHTS => {}
                 () = &mut overdue, if !flights.is_empty() && !is_overdue => is_overdue = true,
             }
+        };
+        // A flight that is still in the air may yet be charged, so it is waited for until its own
+        // deadline. And some may have been answered just before the connection closed.
+        let mut landing = pin!(flights.for_each(async |_| ()));
+        if trouble.is_some() {
+            tokio::select! {
+                () = &mut landing => return trouble,
+                () = &mut connection.traffic => {}
+            }
         }
-        // Some may have been answered just before the end.
         drop(connection);
-        while flights.next().await.is_some() {}
-        None
+        landing.await;
+        trouble
     }
 }
 

@@ -14,6 +14,7 @@ mod router;
 mod settings;
 #[cfg(test)]
 mod tests;
+mod tickets;
 mod upkeep;
 pub(crate) mod wire;
 
@@ -29,19 +30,20 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use tidegate_core::Outcome;
 use tokio::{
     runtime::{Builder, Handle},
     sync::{Notify, oneshot},
 };
 
-use crate::Clock;
+use crate::{Clock, store::memory::Amendment};
 use dial::Dialler;
 use discover::Discovery;
 use recall::Recall;
 use router::Router;
 pub(crate) use router::Undecided;
 pub use settings::{RedisError, RedisSettings};
-use wire::{Operations, Readings};
+use wire::{Action, Counter, Operation, Operations, Readings};
 
 /// How long stopping waits for Redis to take back leases.
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(1);
@@ -55,6 +57,8 @@ struct Context {
     /// Told when a server fails, as another may have taken its place.
     rediscover: Notify,
     saw_unreadable: AtomicBool,
+    /// For the log.
+    last_trip: Mutex<Option<dial::Trouble>>,
 }
 
 pub(crate) struct RedisStore {
@@ -92,6 +96,7 @@ impl RedisStore {
             runtime: runtime.handle().clone(),
             rediscover: Notify::new(),
             saw_unreadable: false.into(),
+            last_trip: Mutex::default(),
         });
         let store = Arc::new(Self {
             router: Router::new(context.clone()),
@@ -157,6 +162,24 @@ impl RedisStore {
         operations: Operations,
     ) -> Result<(Operations, Readings), Undecided> {
         self.router.decide(operations).await
+    }
+
+    /// `None` if Redis could not be reached.
+    pub(crate) async fn amend(&self, counter: Counter, amendment: Amendment) -> Option<Outcome> {
+        let (amount, action) = match amendment {
+            Amendment::Refund { amount, receipt } => (amount, Action::Refund { receipt }),
+            Amendment::Force(amount) => (amount, Action::Force),
+            Amendment::Clear => (0, Action::Refund { receipt: 0 }),
+        };
+        self.apply(Operation { counter, amount, keep: 0, action }).await
+    }
+
+    async fn apply(&self, operation: Operation) -> Option<Outcome> {
+        let asked = self.context.clock.now();
+        let (operations, readings) = self.decide(smallvec::smallvec![operation]).await.ok()?;
+        let (operation, reading) = operations.first().zip(readings.first())?;
+        self.recall.learn(operation, reading, asked, false);
+        Some(reading.outcome(operation))
     }
 
     /// Finishes work that its caller no longer waits for.

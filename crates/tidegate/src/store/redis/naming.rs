@@ -41,18 +41,34 @@ const TAGS: [(&str, u16); 32] = [
 ];
 
 /// One of the fixed hash tags.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    serde::Serialize,
+    serde::Deserialize,
+)]
 pub(crate) struct Tag(u8);
 
 impl Tag {
     pub(super) const COUNT: usize = TAGS.len();
+
+    pub(super) fn of(key: &KeyDigest) -> Self {
+        Self(key[0] % Self::COUNT as u8)
+    }
 
     pub(super) fn all() -> impl Iterator<Item = Self> {
         (0..Self::COUNT as u8).map(Self)
     }
 
     pub(super) fn index(self) -> usize {
-        self.0.into()
+        usize::from(self.0) % Self::COUNT
     }
 
     pub(super) fn slot(self) -> u16 {
@@ -74,11 +90,11 @@ pub(crate) fn digest<const N: usize>(bytes: &[u8]) -> [u8; N] {
 }
 
 /// One counter in Redis.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub(crate) struct CounterId {
-    limit: LimitDigest,
+    pub(crate) limit: LimitDigest,
     key: KeyDigest,
-    shard: u8,
+    pub(crate) shard: u8,
     pub(crate) tag: Tag,
 }
 

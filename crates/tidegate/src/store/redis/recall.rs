@@ -27,6 +27,9 @@ const SHARDS: usize = 64;
 /// When a shard is full, further counters are simply asked about every time.
 const ENTRIES_PER_SHARD: usize = 4_096;
 
+/// With the above, this bounds the whole to about 130 MiB.
+const LARGEST_STATE: usize = 400;
+
 struct Entry {
     rule: Arc<Rule>,
     state: State,
@@ -34,7 +37,7 @@ struct Entry {
     /// time seem later than it is, which refuses less and ends leases sooner.
     told: Micros,
     asked: Micros,
-    /// A log's state is a sketch, good only for the cost it was made for, and until a hit expires.
+    /// A log's state is a sketch, good only up to the cost it was made for, and until a hit expires.
     cost: u64,
     /// Someone has gone to Redis for news or a block. The others need not until this time.
     errand_until: Micros,
@@ -119,6 +122,7 @@ impl Entry {
             returns.lock().push(Operation {
                 counter,
                 amount,
+                keep: 0,
                 action: Action::Refund { receipt: self.lease.receipt },
             });
             // The state still counts what is being given back.
@@ -138,6 +142,7 @@ impl Recall {
         &self,
         counter: &Counter,
         cost: u64,
+        keep: u64,
         now: Micros,
         lease_among: Option<u64>,
     ) -> Recalled {
@@ -146,7 +151,8 @@ impl Recall {
         else {
             return Recalled::Unknown(counter.rule.outcome(&State::default(), now, None), None);
         };
-        if now >= entry.lease.expires {
+        // What is too little for this request goes back, as it may be just what Redis lacks for it.
+        if now >= entry.lease.expires || entry.lease.left < cost {
             entry.surrender_lease(counter.id, &self.returns);
         }
         if entry.lease.left >= cost.max(1) {
@@ -156,12 +162,14 @@ impl Recall {
         }
 
         let block = lease_among.map(|nodes| entry.next_block(now, nodes));
-        let needed = cost.max(block.map_or(0, |block| block.least));
+        let needed = cost.max(block.map_or(1, |block| block.least.max(1))).saturating_add(keep);
         let (rule, time) = (&entry.rule, entry.redis_time(now));
-        let is_exact = !matches!(rule.terms(), Terms::Log { .. })
-            || entry.cost == cost
-                && rule.used(&entry.state, time) == rule.used(&entry.state, entry.told);
-        let refuses = is_exact && !rule.fits(&entry.state, time, needed);
+        let is_sketch = matches!(rule.terms(), Terms::Log { .. });
+
+        let is_current = !is_sketch
+            || rule.used(&entry.state, time) == rule.used(&entry.state, entry.told)
+                && entry.cost >= needed;
+        let refuses = is_current && !rule.fits(&entry.state, time, needed);
         let (age, has_errand) = (now.saturating_sub(entry.asked), now < entry.errand_until);
         let outcome = entry.outcome(now, refuses.then_some(needed));
         if refuses && (age < REFRESH_FROM || age < LIFETIME && has_errand) {
@@ -171,6 +179,11 @@ impl Recall {
             entry.errand_until = now + LIFETIME - REFRESH_FROM;
         }
         Recalled::Unknown(outcome, block.filter(|_| !has_errand))
+    }
+
+    /// The request that was to fetch a block or news is not going to Redis after all.
+    pub(crate) fn drop_errand(&self, id: &CounterId) {
+        self.shard(id).lock().get_mut(id).into_iter().for_each(|entry| entry.errand_until = 0);
     }
 
     pub(crate) fn put_back(&self, counter: &Counter, amount: u64, prepayment: Prepayment) {
@@ -183,7 +196,12 @@ impl Recall {
             }
             _ => {
                 let action = Action::Refund { receipt: prepayment.receipt };
-                self.returns.lock().push(Operation { counter: counter.clone(), amount, action });
+                self.returns.lock().push(Operation {
+                    counter: counter.clone(),
+                    amount,
+                    keep: 0,
+                    action,
+                });
             }
         }
     }
@@ -200,7 +218,11 @@ impl Recall {
         let Counter { id, rule } = &operation.counter;
         let mut shard = self.shard(id).lock();
         let has_room = shard.len() < ENTRIES_PER_SHARD || reading.leased > 0;
-        if !(worth_keeping && has_room || shard.contains_key(id)) {
+        // Permits come free too often for a memory of them to be worth anything.
+        if rule.holds_permits()
+            || reading.state.heap_bytes() > LARGEST_STATE
+            || !(worth_keeping && has_room || shard.contains_key(id))
+        {
             return;
         }
         let entry = shard.entry(*id).or_insert_with(|| Entry {
@@ -238,7 +260,7 @@ impl Recall {
             entry.cost = if matches!(operation.action, Action::Refund { .. }) {
                 0
             } else {
-                operation.amount
+                operation.needed()
             };
         }
     }
@@ -256,6 +278,10 @@ impl Recall {
                 entry.lease.left > 0 || now.saturating_sub(entry.asked) < patience
             });
         }
+    }
+
+    pub(super) fn take_returns_to(&self, id: CounterId) -> Vec<Operation> {
+        self.returns.lock().extract_if(.., |refund| refund.counter.id == id).collect()
     }
 
     pub(super) fn take_returns(&self) -> Vec<Operation> {

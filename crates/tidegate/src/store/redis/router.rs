@@ -20,12 +20,14 @@ use super::{
 /// More than a migration and a lost script together need.
 const MOST_ATTEMPTS: usize = 8;
 
+const HAS_LEFT: &str = "this node has left the fleet";
+
 /// Why counters were not decided.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Undecided {
     /// They may or may not have been charged.
     StoreError,
-    /// Nothing was charged. Their slot is migrating, so they have to be sent one by one.
+    /// Nothing was charged. Their slot is migrating, or one is unreadable, so they have to be sent one by one.
     Apart,
 }
 
@@ -41,12 +43,13 @@ struct Routes {
 pub(super) struct Router {
     context: Arc<Context>,
     routes: ArcSwap<Routes>,
-    links: Mutex<HashMap<Address, (Arc<Link>, AbortHandle)>>,
+    /// `None` once the node has left the fleet.
+    links: Mutex<Option<HashMap<Address, (Arc<Link>, AbortHandle)>>>,
 }
 
 impl Router {
     pub(super) fn new(context: Arc<Context>) -> Self {
-        Self { context, routes: ArcSwap::default(), links: Mutex::default() }
+        Self { context, routes: ArcSwap::default(), links: Some(HashMap::default()).into() }
     }
 
     pub(super) fn is_cluster(&self) -> bool {
@@ -79,6 +82,11 @@ impl Router {
 
     fn link_to(&self, address: &Address) -> Arc<Link> {
         let mut links = self.links.lock();
+        let Some(links) = links.as_mut() else {
+            let link = Link::new(address.clone());
+            link.trip(Trouble::passing(HAS_LEFT));
+            return link;
+        };
         let (link, _) = links.entry(address.clone()).or_insert_with(|| {
             let link = Link::new(address.clone());
             (
@@ -106,7 +114,9 @@ impl Router {
 
     /// Closes the links that no route and no decision holds any more.
     pub(super) fn close_unused(&self) {
-        self.links.lock().retain(|_, (link, task)| {
+        let mut links = self.links.lock();
+        let Some(links) = links.as_mut() else { return };
+        links.retain(|_, (link, task)| {
             // One reference is this one, and one is its task's.
             let is_used = Arc::strong_count(link) > 2;
             if !is_used {
@@ -121,8 +131,44 @@ impl Router {
         self.routes.store(Arc::default());
         self.links
             .lock()
-            .drain()
-            .for_each(|(_, (link, _))| link.trip(Trouble::passing("this node has left the fleet")));
+            .take()
+            .into_iter()
+            .flatten()
+            .for_each(|(_, (link, _))| link.trip(Trouble::passing(HAS_LEFT)));
+    }
+
+    fn reroute(&self, tag: Tag, link: &Arc<Link>) {
+        self.routes.rcu(|routes| {
+            let mut routes = Routes { is_cluster: true, ..Routes::clone(routes) };
+            routes.owners[tag.index()] = Some(link.clone());
+            routes
+        });
+    }
+
+    /// Runs a command on one key of this tag.
+    pub(super) async fn run_errand(
+        &self,
+        tag: Tag,
+        command: redis::Cmd,
+    ) -> Result<redis::Value, Trouble> {
+        let mut link = self
+            .owner(tag)
+            .ok_or_else(|| self.trouble().unwrap_or(Trouble::passing("no server is known")))?;
+        let mut is_asking = false;
+        for _ in 1..MOST_ATTEMPTS {
+            let error = match link.send_errand(command.clone(), is_asking).await? {
+                Ok(answer) => return Ok(answer),
+                Err(error) => error,
+            };
+            let Some(target) = link.redirection(&error) else {
+                return Err(Trouble::from(error).at(&link.address));
+            };
+            (link, is_asking) = (self.link_to(&target), error.code() == Some("ASK"));
+            if !is_asking {
+                self.reroute(tag, &link);
+            }
+        }
+        Err(Trouble::passing("it redirects without end").at(&link.address))
     }
 
     /// Decides operations that are all in one slot. A debit is sent again only when Redis has said
@@ -140,15 +186,12 @@ impl Router {
                 link.decide(operations, route).await.map_err(|_| Undecided::StoreError)?;
             match answer {
                 Ok(readings) => return Ok((operations, readings)),
-                Err(Bounce::Failed) => break,
+                Err(Bounce::Unreadable) if operations.len() > 1 => return Err(Undecided::Apart),
+                Err(Bounce::Unreadable) => break,
                 Err(Bounce::Again) => {}
                 Err(Bounce::Moved(address)) => {
                     (link, route) = (self.link_to(&address), Route::Shared(Some(tag)));
-                    self.routes.rcu(|routes| {
-                        let mut routes = Routes { is_cluster: true, ..Routes::clone(routes) };
-                        routes.owners[tag.index()] = Some(link.clone());
-                        routes
-                    });
+                    self.reroute(tag, &link);
                 }
                 // Mid-migration, only a call with a single key is sure to find it on one node.
                 Err(Bounce::Ask(_) | Bounce::Migrating) if operations.len() > 1 => {

@@ -9,7 +9,7 @@ use proptest::{
 };
 use smallvec::smallvec;
 use tidegate_core::{
-    Algorithm, MAX_COUNT, MAX_PERIOD, Micros, Outcome, Quota, Rule, SECOND, State,
+    Algorithm, Ask, MAX_COUNT, MAX_PERIOD, Micros, Outcome, Quota, Rule, SECOND, State,
 };
 use tidegate_testkit::{Flavour, Redis};
 
@@ -48,10 +48,14 @@ fn rules() -> impl Strategy<Value = (Micros, [Arc<Rule>; 2])> {
     let calendar = prop::option::of(prop::sample::select(&["day", "week", "month", "year"][..]));
     (prop::sample::select(&Algorithm::ALL[..]), periods, calendar, [numbers.clone(), numbers])
         .prop_map(|(algorithm, period, calendar, numbers)| {
+            let is_short = algorithm == Algorithm::SlidingLog && calendar.is_some();
             let calendar = calendar.filter(|_| algorithm == Algorithm::FixedWindow);
             let quotas = numbers.map(|(count, burst, queue, own_period, slices)| {
                 let period =
                     if algorithm.is_bucket() && burst % 2 == 0 { own_period } else { period };
+                if is_short {
+                    return Quota::permits(count, period);
+                }
                 let per = calendar.map_or(format!("{period}us"), str::to_owned);
                 let mut quota = Quota::new(format!("{count}/{per}").parse().unwrap());
                 quota.algorithm = Some(algorithm);
@@ -106,13 +110,22 @@ fn assert_lua_equals_the_core(flavour: Flavour, cases: u32) {
                 }
                 let rule = &rules[in_force];
                 let mut amount = rule.capacity() * cost / 1_000 + jitter;
-                let (action, outcome) = if choice < 4 && !charges.is_empty() {
+                let keep = if choice == 6 { rule.capacity() / 3 } else { 0 };
+                let (action, outcome) = if choice == 5 {
+                    rule.force(&mut state, now, amount, |_| true);
+                    (Action::Force, rule.outcome(&state, now, None))
+                } else if (1..4).contains(&choice) && !charges.is_empty() {
                     let (charged, receipt) = charges.remove(cost as usize % charges.len());
                     amount = charged - charged * jitter / 3;
                     rule.refund(&mut state, now, amount, receipt);
                     (Action::Refund { receipt }, rule.outcome(&state, now, None))
                 } else {
-                    let outcome = rule.decide(&mut state, now, amount, choice != 4, |_| true);
+                    let outcome = rule.decide(
+                        &mut state,
+                        now,
+                        Ask { cost: amount, keep, charge: choice != 4 },
+                        |_| true,
+                    );
                     if outcome.fits() && choice != 4 && amount > 0 {
                         charges.push((amount, rule.receipt(&state, now)));
                     }
@@ -123,7 +136,7 @@ fn assert_lua_equals_the_core(flavour: Flavour, cases: u32) {
                     rule: rule.clone(),
                 };
                 expected.push(outcome);
-                sent.push(store.decide(smallvec![Operation { counter, amount, action }]));
+                sent.push(store.decide(smallvec![Operation { counter, amount, keep, action }]));
             }
             for (answer, expected) in pollster::block_on(join_all(sent)).into_iter().zip(expected) {
                 let (operations, readings) = answer.unwrap();

@@ -5,10 +5,15 @@ use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use futures_util::future::join_all;
 use redis::cmd;
-use smallvec::smallvec;
+
 use tokio::time::{sleep, timeout};
 
-use super::{RedisStore, dial::Trouble, discover::Discovery, naming::Tag};
+use super::{
+    RedisStore,
+    dial::Trouble,
+    discover::Discovery,
+    naming::{CounterId, Tag},
+};
 
 const HEARTBEAT_EVERY: Duration = Duration::from_secs(1);
 /// A node that crashes stops counting after this long.
@@ -17,6 +22,9 @@ const NODE_LIFE_MILLIS: u64 = 3_500;
 const BEATS_TO_SETTLE: u32 = 3;
 const REDISCOVER_AT_MOST_EVERY: Duration = Duration::from_millis(200);
 const SWEEP_EVERY: Duration = Duration::from_millis(250);
+
+/// So that many leases lapsing together do not crowd out decisions.
+const RETURNS_AT_ONCE: usize = 512;
 
 impl RedisStore {
     /// The first contact. Its trouble, if lasting, stops the engine from starting.
@@ -55,17 +63,22 @@ impl RedisStore {
     }
 
     async fn follow_layout(&self, mut discovery: Discovery<'_>) {
-        let mut was_down = false;
+        let mut last_said = None;
         loop {
+            // An outage can be over before it is looked for.
+            let tripped = self.context.last_trip.lock().take();
             let trouble = self.router.trouble();
-            match (&trouble, was_down) {
-                (Some(trouble), false) => {
-                    tracing::error!("on_store_error is in force. {}", trouble.text)
-                }
-                (None, true) => tracing::info!("Redis is back"),
-                _ => {}
+            let was_down = trouble.is_some();
+            let news = trouble.or(tripped).map(|trouble| trouble.text);
+            match &news {
+                _ if news == last_said => {}
+                Some(text) => tracing::error!("on_store_error is in force. {text}"),
+                None => tracing::info!("Redis is back"),
             }
-            was_down = trouble.is_some();
+            last_said = news;
+            if was_down {
+                discovery.move_on();
+            }
             if self.context.saw_unreadable.swap(false, Relaxed) {
                 tracing::error!(
                     "a key in Redis holds something this version cannot read; on_store_error decides for it"
@@ -118,9 +131,8 @@ impl RedisStore {
             .arg(key + "nodes")
             .arg(&self.node_id)
             .arg(life_millis);
-        let link =
-            self.router.owner(tag).ok_or(Trouble::passing("no server is known for some slots"))?;
-        redis::from_redis_value(link.run_errand(command).await?).map_err(Trouble::passing)
+        redis::from_redis_value(self.router.run_errand(tag, command).await?)
+            .map_err(Trouble::passing)
     }
 
     async fn return_leases(&self) {
@@ -132,15 +144,16 @@ impl RedisStore {
     }
 
     /// One that fails is lost, which only ever admits less.
-    pub(crate) async fn send_returns(&self) {
-        let asked = self.context.clock.now();
-        let sent =
-            self.recall.take_returns().into_iter().map(|refund| self.decide(smallvec![refund]));
-        for (operations, readings) in join_all(sent).await.into_iter().flatten() {
-            operations
-                .iter()
-                .zip(&readings)
-                .for_each(|(refund, reading)| self.recall.learn(refund, reading, asked, false));
+    async fn send_returns(&self) {
+        for refunds in self.recall.take_returns().chunks(RETURNS_AT_ONCE) {
+            join_all(refunds.iter().map(|refund| self.apply(refund.clone()))).await;
+        }
+    }
+
+    /// Gives back what is owed to one counter, ahead of a decision that may need it.
+    pub(crate) async fn send_returns_to(&self, id: CounterId) {
+        for refund in self.recall.take_returns_to(id) {
+            self.apply(refund).await;
         }
     }
 

@@ -17,6 +17,7 @@ pub(super) const SOURCE: &str = concat!(
     include_str!("script/bucket.lua"),
     include_str!("script/windows.lua"),
     include_str!("script/log.lua"),
+    include_str!("script/short.lua"),
     include_str!("script/decide.lua"),
 );
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
@@ -33,7 +34,16 @@ pub(crate) struct Counter {
 pub(crate) struct Operation {
     pub(crate) counter: Counter,
     pub(crate) amount: u64,
+    /// What a charge must leave for others.
+    pub(crate) keep: u64,
     pub(crate) action: Action,
+}
+
+impl Operation {
+    /// How much has to be there for it to fit.
+    pub(crate) fn needed(&self) -> u64 {
+        self.amount.max(1).saturating_add(self.keep)
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -43,11 +53,14 @@ pub(crate) enum Action {
     Shadow,
     /// A charge that also prepays for later requests.
     Lease(Block),
+    /// For a short log, a receipt of 0 clears it.
     Refund {
         receipt: Micros,
     },
     /// Charges nothing, and nor does the rest of the decision.
     Ask,
+    /// Charges whether it fits or not.
+    Force,
 }
 
 /// How much more than its request a node would like. It gets the available divided by `divisor`, but
@@ -77,7 +90,7 @@ impl Reading {
         operation.counter.rule.outcome(
             &self.state,
             self.now,
-            (!self.fits).then_some(operation.amount),
+            (!self.fits).then_some(operation.needed()),
         )
     }
 }
@@ -106,7 +119,7 @@ pub(super) fn encode<'a>(
     let (mut rules, mut rule_positions) = (Vec::new(), HashMap::default());
     let mut body = Vec::with_capacity(512);
     for operations in decisions {
-        for (nth, Operation { counter, amount, action }) in operations.iter().enumerate() {
+        for (nth, Operation { counter, amount, keep, action }) in operations.iter().enumerate() {
             // Lua counts from 1.
             let key = *key_positions.entry(counter.id).or_insert_with(|| {
                 keys.push(counter.id);
@@ -124,11 +137,12 @@ pub(super) fn encode<'a>(
                 }
                 Action::Refund { receipt } => (3, &[*receipt]),
                 Action::Ask => (4, &[]),
+                Action::Force => (5, &[]),
             };
             body.extend([u8::from(nth + 1 < operations.len()), code]);
             body.extend(key.to_be_bytes().into_iter().chain(rule.to_be_bytes()));
             // Any cost above a burst and a queue is refused alike.
-            put(&mut body, &[(*amount).min(4 * MAX_COUNT)]);
+            put(&mut body, &[(*amount).min(4 * MAX_COUNT), *keep]);
             put(&mut body, extra);
         }
     }
@@ -171,6 +185,7 @@ fn put_rule(head: &mut Vec<u8>, rule: &Rule, expected: Micros) {
         }
         Terms::Sliding { limit, period, slices } => (4, [limit, period, slices, 0, 0]),
         Terms::Log { limit, period } => (5, [limit, period, 0, 0, 0]),
+        Terms::ShortLog { limit, period } => (6, [limit, period, 0, 0, 0]),
     };
     head.push(kind);
     put(head, &numbers);
@@ -222,8 +237,11 @@ impl<'a> Answer<'a> {
             _ if self.bytes()? == *b"b" => {
                 let (at, missing) =
                     (self.number()?.min(MAX_TIME), (self.number()?, self.number()?));
-                self.bytes::<21>()?;
-                (rule.bucket_state(at, missing)?, at)
+                let (_tokens, micros, _burst) = (self.number()?, self.number()?, self.number()?);
+                // After a refund it may still be under an older rule, whose parts mean something else.
+                let is_ours =
+                    matches!(rule.terms(), Terms::Bucket { micros: ours, .. } if ours == micros);
+                (rule.bucket_state(at, if is_ours { missing } else { (missing.0, 0) })?, at)
             }
             _ => {
                 let (entries, _total) = (u16::from_be_bytes(self.bytes()?), self.number()?);

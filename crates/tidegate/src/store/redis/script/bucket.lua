@@ -84,7 +84,7 @@ local function bucket_value(rule, was_full_at, at, whole, parts)
   return pack(BUCKET_VALUE, FORMAT, BUCKET, at, whole, parts, tokens, micros, rule.burst), life
 end
 
-function bucket.take(rule, value, cost, lease)
+function bucket.take(rule, value, cost, keep, lease)
   local whole, parts, at, full_at = bucket_now(rule, value)
   if not whole then
     return
@@ -94,17 +94,24 @@ function bucket.take(rule, value, cost, lease)
     value, life = bucket_value(rule, nil, at, whole, parts)
   end
   local room = rule.ceiling - whole - (parts > rule.ceiling_parts and 1 or 0)
-  if cost > room or room < 1 then
-    return false, value, life
-  elseif cost == 0 then
-    return true, value, life
+  local fits
+  fits, cost = admit(cost, keep, room, parts > 0 and whole + 1 or whole)
+  if not fits or cost == 0 then
+    return fits, value, life
   end
-  local leased = lease and lease_size(lease, room - cost) or 0
+  local leased = lease and lease_size(lease, room - keep - cost) or 0
   local charged, charged_life = bucket_value(rule, full_at, at, whole + cost + leased, parts)
   return true, value, life, charged, charged_life, leased
 end
 
+-- A refund may come from before a reload, so it is made under the stored rule and converts nothing.
 function bucket.refund(rule, value, amount, charged_at)
+  if value and #value == 44 then
+    local _, _, _, _, _, tokens, micros, burst = unpack_from(BUCKET_VALUE, value)
+    if tokens ~= rule.tokens or micros ~= rule.micros or burst ~= rule.burst then
+      rule = { tokens = tokens, micros = micros, burst = burst, step = rule.step }
+    end
+  end
   local whole, parts, at = bucket_now(rule, value)
   if not whole then
     return

@@ -30,17 +30,17 @@ for nth = 1, rule_count do
   elseif kind == 4 then
     rules[nth] = { algorithm = sliding, limit = a, period = b, slices = c }
   else
-    rules[nth] = { limit = a, period = b }
+    rules[nth] = { algorithm = kind == 6 and short, limit = a, period = b }
   end
 end
 
-local CHARGE, SHADOW, LEASE, REFUND, ASK = 0, 1, 2, 3, 4
+local CHARGE, SHADOW, LEASE, REFUND, ASK, FORCE = 0, 1, 2, 3, 4, 5
 local REFUSED, FITS, FITS_WITH_LEASE, UNREADABLE, ABSENT = "\0", "\1", "\2", "\3", "\0"
 
 local values = #KEYS > 0 and call("MGET", unpack(KEYS))
 local lives, logs = {}, {}
 -- About the counters of the decision at hand. Reused, as making tables is much of a call's time.
-local keys, rules_of, costs, fits, charged, charged_lives, leased = {}, {}, {}, {}, {}, {}, {}
+local keys, rules_of, costs, keeps, fits, charged, charged_lives, leased = {}, {}, {}, {}, {}, {}, {}, {}
 
 local function read_log(rule, key)
   if not logs[key] then
@@ -56,14 +56,16 @@ local last_byte = #decisions
 while cursor <= last_byte do
   local count, all_fit, all_readable = 0, true, true
   repeat
-    local more, action, key, rule, cost, receipt, lease
-    more, action, key, rule, cost, cursor = unpack_from(">BBI2I2I7", decisions, cursor)
+    local more, action, key, rule, cost, keep, receipt, lease
+    more, action, key, rule, cost, keep, cursor = unpack_from(">BBI2I2I7I7", decisions, cursor)
     rule = rules[rule]
     if action == LEASE then
       lease = {}
       lease.wanted, lease.least, lease.divisor, cursor = unpack_from(">I7I7I7", decisions, cursor)
     elseif action == REFUND then
       receipt, cursor = unpack_from(">I7", decisions, cursor)
+    elseif action == FORCE then
+      keep = REGARDLESS
     end
 
     local algorithm = rule.algorithm
@@ -72,14 +74,17 @@ while cursor <= last_byte do
       value, life = algorithm.refund(rule, values[key], cost, receipt)
       fit, cost = value ~= nil or nil, 0
     elseif algorithm then
-      fit, value, life, if_charged, life_if_charged, extra = algorithm.take(rule, values[key], cost, lease)
+      fit, value, life, if_charged, life_if_charged, extra =
+        algorithm.take(rule, values[key], cost, keep, lease)
     elseif receipt then
       pcall(log.refund, rule, KEYS[key], cost, receipt)
       logs[key] = nil
       fit, cost = read_log(rule, key) and true, 0
     else
       local seen = read_log(rule, key)
-      fit = seen and seen.used + max(cost, 1) <= rule.limit
+      if seen then
+        fit, cost = admit(cost, keep, rule.limit - seen.used, seen.used)
+      end
     end
     if life then
       values[key], lives[key] = value, life
@@ -91,7 +96,7 @@ while cursor <= last_byte do
       break
     end
     count = count + 1
-    keys[count], rules_of[count], costs[count], fits[count] = key, rule, cost, fit
+    keys[count], rules_of[count], costs[count], keeps[count], fits[count] = key, rule, cost, keep, fit
     charged[count], charged_lives[count], leased[count] = if_charged, life_if_charged, extra
     all_fit = all_fit and (fit or action == SHADOW) and action ~= ASK
     all_readable = all_readable and fit ~= nil
@@ -108,7 +113,8 @@ while cursor <= last_byte do
       if all_fit and fit and costs[nth] > 0 then
         log.charge(rule, KEYS[key], logs[key], costs[nth])
       end
-      local readable, sketch = pcall(log.sketch, rule, KEYS[key], logs[key], costs[nth])
+      local needed = max(costs[nth], 1) + max(keeps[nth], 0)
+      local readable, sketch = pcall(log.sketch, rule, KEYS[key], logs[key], needed)
       value = readable and sketch
     elseif all_fit and charged[nth] then
       local life = charged_lives[nth]

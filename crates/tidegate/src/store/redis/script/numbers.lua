@@ -57,10 +57,21 @@ end
 -- Each algorithm is a table of functions over a rule and a stored value, which is false for a key
 -- that does not exist. They raise no error on a value they cannot read, and write nothing.
 --
---   take(rule, value, cost, lease) -> fits, value, life, charged, charged life, leased
+--   take(rule, value, cost, keep, lease) -> fits, value, life, charged, charged life, leased
 --     `value` is as it should stand if nothing is charged, and has a life only if it changed.
 --     `fits` is nil if the value cannot be read.
 --   refund(rule, value, amount, receipt) -> value, life
+
+-- In place of what to keep: take the cost whether it fits or not, up to the largest count.
+local REGARDLESS, MOST = -1, 1e14
+
+-- Whether `cost` fits in `room`, and how much to take.
+local function admit(cost, keep, room, used)
+  if keep == REGARDLESS then
+    return true, max(0, min(cost, MOST - used))
+  end
+  return cost <= room - keep and room - keep >= 1, cost
+end
 
 -- How much a node may take beyond its request: less and less as the counter runs out.
 local function lease_size(lease, available)

@@ -39,7 +39,7 @@ local function without_hits(value, entries, total, nth, amount)
   return hits_value(total - amount, kept)
 end
 
-function fixed.take(rule, value, cost, lease)
+function fixed.take(rule, value, cost, keep, lease)
   local entries, used = hits_head(value)
   if not entries then
     return
@@ -50,10 +50,12 @@ function fixed.take(rule, value, cost, lease)
     ends, used, life = rule.ends, 0, rule.ends - now
   end
   local room = rule.limit - used
-  if cost > room or room < 1 or cost == 0 then
-    return cost <= room and room >= 1, value
+  local fits
+  fits, cost = admit(cost, keep, room, rule.limit - room)
+  if not fits or cost == 0 then
+    return fits, value
   end
-  local leased = lease and lease_size(lease, room - cost) or 0
+  local leased = lease and lease_size(lease, room - keep - cost) or 0
   used = used + cost + leased
   return true, value, nil, pack(">BBI2I7I7I7", FORMAT, HITS, 1, used, ends, used), life, leased
 end
@@ -77,7 +79,7 @@ local function sliding_life(rule, newest)
   return newest - now + rule.period + rule.period / rule.slices
 end
 
-function sliding.take(rule, value, cost)
+function sliding.take(rule, value, cost, keep)
   local entries, total = hits_head(value)
   if not entries then
     return
@@ -102,8 +104,10 @@ function sliding.take(rule, value, cost)
     end
   end
   local room = rule.limit - total + multiply_divide(fading, progress, rule.period)
-  if cost > room or room < 1 or cost == 0 then
-    return cost <= room and room >= 1, value
+  local fits
+  fits, cost = admit(cost, keep, room, rule.limit - room)
+  if not fits or cost == 0 then
+    return fits, value
   end
 
   local last, hits = entries, cost

@@ -1,5 +1,8 @@
 //! Where decisions get the time.
 
+#[cfg(feature = "policy")]
+mod alarms;
+
 use std::{
     sync::{
         Arc, LazyLock,
@@ -33,7 +36,7 @@ impl Default for Clock {
 }
 
 impl Clock {
-    #[cfg(feature = "redis")]
+    #[cfg(feature = "policy")]
     pub(crate) fn is_manual(&self) -> bool {
         matches!(self.0, Source::Manual(_))
     }
@@ -42,7 +45,7 @@ impl Clock {
     pub(crate) fn now(&self) -> Micros {
         let now = match &self.0 {
             Source::System(system) => system.now(),
-            Source::Manual(manual) => manual.0.load(Relaxed),
+            Source::Manual(manual) => manual.0.now.load(Relaxed),
         };
         now.min(MAX_TIME)
     }
@@ -64,22 +67,49 @@ impl Clock {
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone, Debug, Default)]
-pub struct ManualClock(Arc<AtomicU64>);
+pub struct ManualClock(Arc<Manual>);
+
+#[derive(Debug, Default)]
+struct Manual {
+    now: AtomicU64,
+    #[cfg(feature = "policy")]
+    alarms: alarms::Alarms,
+}
 
 impl ManualClock {
     /// A clock that stands at `time`. The default stands at the Unix epoch.
     pub fn new(time: SystemTime) -> Self {
-        Self(Arc::new(unix_micros(time).into()))
+        let clock = Self::default();
+        clock.advance_to(time);
+        clock
+    }
+
+    /// The time it stands at.
+    pub fn now(&self) -> SystemTime {
+        UNIX_EPOCH + Duration::from_micros(self.0.now.load(Relaxed))
     }
 
     /// Moves time on.
     pub fn advance(&self, by: Duration) {
-        self.0.update(Relaxed, Relaxed, |now| now.saturating_add(micros(by)));
+        self.0.now.update(Relaxed, Relaxed, |now| now.saturating_add(micros(by)));
+        self.ring();
     }
 
     /// Moves time on to `time`. An earlier time changes nothing.
     pub fn advance_to(&self, time: SystemTime) {
-        self.0.fetch_max(unix_micros(time), Relaxed);
+        self.0.now.fetch_max(unix_micros(time), Relaxed);
+        self.ring();
+    }
+
+    /// The next time at which a queued request wants to be woken.
+    #[cfg(feature = "policy")]
+    pub fn next_alarm(&self) -> Option<SystemTime> {
+        self.0.alarms.next().map(|at| UNIX_EPOCH + Duration::from_micros(at))
+    }
+
+    fn ring(&self) {
+        #[cfg(feature = "policy")]
+        self.0.alarms.ring(self.0.now.load(Relaxed));
     }
 }
 

@@ -1,5 +1,7 @@
 //! `tidegate demo`
 
+mod backend;
+
 use std::{
     io::Write,
     net::{Ipv4Addr, SocketAddr},
@@ -8,10 +10,6 @@ use std::{
     time::Duration,
 };
 
-use bytes::Bytes;
-use http::{HeaderValue, Request, Response, header};
-use http_body_util::Full;
-use hyper::body::Incoming;
 use tidegate::{Engine, Policy, document::Document};
 
 use crate::{
@@ -20,10 +18,10 @@ use crate::{
         proxy::{Proxy, ProxySettings},
     },
     net::{Origin, parse_listen_address},
-    server::{Caller, Door, Server, ServerArgs, start_log},
+    server::{Server, ServerArgs, start_log},
 };
 
-const POLICY: &str = include_str!("../../helloworld.yaml");
+const POLICY: &str = include_str!("../../../helloworld.yaml");
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -37,22 +35,6 @@ pub(crate) struct Args {
     listen: SocketAddr,
     #[command(flatten)]
     server: ServerArgs,
-}
-
-/// The API that the demo protects.
-struct HelloWorld;
-
-impl Door for HelloWorld {
-    const NAME: &'static str = "the HelloWorld backend";
-    type Body = Full<Bytes>;
-
-    async fn answer(&self, _: Request<Incoming>, _: Caller) -> Response<Full<Bytes>> {
-        let mut response = Response::new(Full::from("{\"message\":\"Hello, world!\"}\n"));
-        response
-            .headers_mut()
-            .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
-        response
-    }
 }
 
 pub(crate) fn run(args: Args, out: &mut impl Write) -> anyhow::Result<()> {
@@ -69,9 +51,11 @@ pub(crate) fn run(args: Args, out: &mut impl Write) -> anyhow::Result<()> {
     let mut server = Server::start(&args.server, engine.clone())?;
     let lifecycle = server.lifecycle();
 
+    let hello = backend::HelloWorld::new();
     let backend =
-        server.open("the demo's backend", (Ipv4Addr::LOCALHOST, 0).into(), None, || HelloWorld)?;
-    let patience = Duration::from_secs(5);
+        server
+            .open("the demo's backend", (Ipv4Addr::LOCALHOST, 0).into(), None, || hello.clone())?;
+    let patience = Duration::from_secs(30);
     let upstream = Origin::of_upstream(&format!("http://{backend}"), None, patience)?;
     let settings = Arc::new(ProxySettings { upstream, host: None, answer_timeout: patience });
     let proxy = server.open("--proxy", args.proxy, None, || {
@@ -101,6 +85,12 @@ pub(crate) fn run(args: Args, out: &mut impl Write) -> anyhow::Result<()> {
   curl -i -H 'X-API-Key: k-bob' http://{proxy}/hello
   curl -i -H 'X-API-Key: k-alice' http://{proxy}/hello
   curl -i -H 'X-API-Key: k-invented' http://{proxy}/hello
+
+  # Slow the API down, and watch the total in RateLimit-Policy fall from 1000 to 500 a second.
+  # Requests over the total get "Hello (cached)". It comes back within 20 seconds of /slow/0
+  curl -X POST http://{backend}/slow/800
+  curl -si --parallel -H 'X-API-Key: k-alice' 'http://{proxy}/hello?[1-400]' | grep -i ratelimit-policy | uniq
+  curl -X POST http://{backend}/slow/0
 
   # Ask for a decision, with no proxy in the way
   curl -d '{{"attributes": {{"user": "bob"}}, "cost": 10}}' http://{api}/v1/check

@@ -1,15 +1,14 @@
 //! The policy file as it is written. These comments are what an editor shows, through the schema.
 
-use std::{borrow::Cow, fmt, marker::PhantomData};
+mod flight;
 
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
-use serde::{
-    Deserialize, Deserializer,
-    de::{self, MapAccess, Visitor, value::MapAccessDeserializer},
-};
+use serde::{Deserialize, Deserializer};
 use tidegate_core::Algorithm;
 
+pub(crate) use crate::document::TextOr;
 use crate::document::{At, Entries, OneOrMany, Scalar};
+pub(crate) use flight::{AdaptSpec, AutoSpec, BanSpec, BreakerSpec, CountSpec, ReserveSpec};
 
 /// A Tidegate policy: which requests are limited, by what, and to how much.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -92,17 +91,23 @@ pub(crate) struct LimitSpec {
     /// What happens when a key attribute is absent. Default: `skip`.
     pub(crate) on_missing: Option<At<OnMissing>>,
     /// So many per period: `100/s`, `10/5min`, `10k/month`. `0/s` refuses everything.
-    #[schemars(with = "String")]
+    #[schemars(with = "Option<String>")]
     pub(crate) rate: Option<At<Scalar>>,
+    /// At most this many requests at once; or `auto` or `{min, max}` to find the backend's capacity.
+    pub(crate) concurrency: Option<At<TextOr<AutoSpec>>>,
+    /// Refuses requests while the backend keeps failing.
+    pub(crate) breaker: Option<At<BreakerSpec>>,
+    /// How long a permit lasts unless it is renewed. Default: `60s`.
+    pub(crate) hold: Option<At<Scalar>>,
     /// Default: `token_bucket`, or `fixed_window` for a day or more with no bucket setting.
     #[serde(default)]
     #[schemars(schema_with = "algorithm_names")]
     pub(crate) algorithm: Option<At<String>>,
     /// What a token bucket holds. Default: the rate's count.
     pub(crate) burst: Option<At<Scalar>>,
-    /// How much cost may wait for a bucket instead of being refused.
+    /// How much cost may wait for a bucket or a permit instead of being refused.
     pub(crate) queue: Option<At<Scalar>>,
-    /// How long a request may wait for a bucket instead of being refused, such as `2s`.
+    /// How long a request may wait for a bucket or a permit instead of being refused, such as `2s`.
     pub(crate) max_wait: Option<At<Scalar>>,
     /// How many parts a sliding window has. Default: 10.
     pub(crate) slices: Option<At<Scalar>>,
@@ -110,6 +115,18 @@ pub(crate) struct LimitSpec {
     pub(crate) timezone: Option<At<String>>,
     /// A number, or the attribute that holds one. Default: the request's cost.
     pub(crate) cost: Option<At<Scalar>>,
+    /// `errors`, or `{status: [401]}`: the charge is given back if the request ends any other way.
+    pub(crate) count: Option<At<TextOr<CountSpec>>>,
+    /// The response header that holds the real cost, such as `header.x-tokens-used`.
+    pub(crate) settle_from: Option<At<String>>,
+    /// Refuses a key for a while once it has been refused often enough.
+    pub(crate) ban: Option<At<BanSpec>>,
+    /// Keeps the last of the capacity for some requests.
+    pub(crate) reserve: Option<At<ReserveSpec>>,
+    /// Rises from a third of the rate to all of it over this long after start.
+    pub(crate) warm_up: Option<At<Scalar>>,
+    /// Lowers the rate while the backend is under pressure.
+    pub(crate) adapt: Option<At<AdaptSpec>>,
     /// Other numbers for some requests. The first that matches is used.
     pub(crate) overrides: Option<Vec<At<OverrideSpec>>>,
     /// What a refused client gets instead of the usual answer.
@@ -173,6 +190,8 @@ pub(crate) struct OverrideSpec {
     pub(crate) rate: Option<At<Scalar>>,
     /// Replaces the burst. A new `rate` without it gets its default burst.
     pub(crate) burst: Option<At<Scalar>>,
+    /// Replaces the number of requests at once.
+    pub(crate) concurrency: Option<At<Scalar>>,
     /// These requests skip the limit.
     pub(crate) unlimited: Option<At<bool>>,
 }
@@ -198,64 +217,4 @@ fn even_if_blank<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
     input: D,
 ) -> Result<Option<T>, D::Error> {
     T::deserialize(input).map(Some)
-}
-
-/// Text, or a map that reads as `T`.
-#[derive(Clone, Debug)]
-pub enum TextOr<T> {
-    /// Text.
-    Text(String),
-    /// Something YAML took for a number or a boolean. Its spelling is in the document.
-    Retyped,
-    /// A map.
-    Map(T),
-}
-
-impl<'de, T: Deserialize<'de>> Deserialize<'de> for TextOr<T> {
-    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        input.deserialize_any(TextOrVisitor(PhantomData))
-    }
-}
-
-struct TextOrVisitor<T>(PhantomData<T>);
-
-macro_rules! retyped {
-    ($($visit:ident $type:ty),+) => {$(
-        fn $visit<E: de::Error>(self, _: $type) -> Result<TextOr<T>, E> {
-            Ok(TextOr::Retyped)
-        }
-    )+};
-}
-
-impl<'de, T: Deserialize<'de>> Visitor<'de> for TextOrVisitor<T> {
-    type Value = TextOr<T>;
-
-    fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str("text or a map")
-    }
-
-    retyped!(visit_bool bool, visit_f64 f64);
-    retyped!(visit_u64 u64, visit_i64 i64, visit_u128 u128, visit_i128 i128);
-
-    fn visit_str<E: de::Error>(self, text: &str) -> Result<TextOr<T>, E> {
-        Ok(TextOr::Text(text.to_owned()))
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<TextOr<T>, A::Error> {
-        T::deserialize(MapAccessDeserializer::new(map)).map(TextOr::Map)
-    }
-}
-
-impl<T: JsonSchema> JsonSchema for TextOr<T> {
-    fn inline_schema() -> bool {
-        true
-    }
-
-    fn schema_name() -> Cow<'static, str> {
-        format!("TextOr{}", T::schema_name()).into()
-    }
-
-    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
-        json_schema!({"anyOf": [generator.subschema_for::<Scalar>(), generator.subschema_for::<T>()]})
-    }
 }

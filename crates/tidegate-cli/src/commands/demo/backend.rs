@@ -1,0 +1,77 @@
+//! The API that the demo protects. It has a finite capacity, and can be slowed down.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use bytes::Bytes;
+use http::{HeaderValue, Method, Request, Response, StatusCode, header};
+use http_body_util::Full;
+use hyper::body::Incoming;
+use tidegate::http::error_response;
+use tokio::sync::Semaphore;
+
+use crate::server::{Caller, Door};
+
+/// At 800 ms a request that is 625 a second: too few for the full rate, and enough for the floor.
+const WORKERS: usize = 500;
+const LONGEST_SERVICE_MILLIS: u64 = 60_000;
+
+#[derive(Clone)]
+pub(super) struct HelloWorld {
+    workers: Arc<Semaphore>,
+    service_millis: Arc<AtomicU64>,
+}
+
+impl HelloWorld {
+    pub(super) fn new() -> Self {
+        Self { workers: Arc::new(Semaphore::new(WORKERS)), service_millis: Arc::default() }
+    }
+
+    async fn respond(&self, request: Request<Incoming>) -> Response<Bytes> {
+        let message = match request
+            .uri()
+            .path()
+            .strip_prefix("/slow/")
+            .filter(|_| request.method() == Method::POST)
+        {
+            Some(millis) => {
+                let Some(millis) =
+                    millis.parse().ok().filter(|millis| *millis <= LONGEST_SERVICE_MILLIS)
+                else {
+                    return error_response(
+                        StatusCode::BAD_REQUEST,
+                        "Give up to 60000 milliseconds, as in /slow/800.",
+                    );
+                };
+                self.service_millis.store(millis, Relaxed);
+                format!("Each request now takes {millis} ms.")
+            }
+            None => {
+                let _worker = self.workers.acquire().await;
+                if let millis @ 1.. = self.service_millis.load(Relaxed) {
+                    tokio::time::sleep(Duration::from_millis(millis)).await;
+                }
+                "Hello, world!".to_owned()
+            }
+        };
+        let mut response = Response::new(format!("{{\"message\":\"{message}\"}}\n").into());
+        response
+            .headers_mut()
+            .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        response
+    }
+}
+
+impl Door for HelloWorld {
+    const NAME: &'static str = "the HelloWorld backend";
+    type Body = Full<Bytes>;
+
+    async fn answer(&self, request: Request<Incoming>, _: Caller) -> Response<Full<Bytes>> {
+        self.respond(request).await.map(Full::new)
+    }
+}

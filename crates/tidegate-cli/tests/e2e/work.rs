@@ -1,0 +1,272 @@
+//! Permits, tickets and signals, through the proxy and the JSON API.
+
+use futures_util::future::join_all;
+use serde_json::{Value, json};
+use tidegate_testkit::Redis;
+
+use crate::{
+    fleet::{PATIENT, fleet},
+    support::{Backend, Folder, Server, Wire, eventually, status},
+};
+
+const ONE_AT_A_TIME: &str = "limits: [{name: l, concurrency: 1}]";
+const STREAM: &str = "POST /echo HTTP/1.1\nHost: a\nTransfer-Encoding: chunked\n\n2\nhi\n";
+
+async fn is_free(server: &Server) -> bool {
+    status(server.through_proxy("/")).await == 200
+}
+
+async fn post(server: &Server, route: &str, body: Value) -> u16 {
+    status(server.post(route, body)).await
+}
+
+async fn ticket(server: &Server, request: Value) -> Value {
+    let (status, decision) = server.check(request).await;
+    assert!(status == 200 && decision["ticket"].is_string(), "{decision}");
+    decision["ticket"].clone()
+}
+
+#[tokio::test]
+async fn a_stream_holds_its_permit_to_the_last_byte_and_past_its_hold() {
+    let backend = Backend::start().await;
+    let server =
+        Server::proxying("limits: [{name: l, concurrency: 1, hold: 900ms}]", &backend.url, "")
+            .await;
+    let mut stream = Wire::send(&server.proxy, STREAM).await;
+    assert!(stream.read_until("hi").await.contains(r#""l";q=1;qu="concurrent-requests""#));
+    let since = std::time::Instant::now();
+    eventually("two holds to pass", async || {
+        assert_eq!(status(server.through_proxy("/")).await, 503);
+        since.elapsed().as_millis() > 1_800
+    })
+    .await;
+    stream.write("0\n\n").await;
+    stream.read_until("0\r\n\r\n").await;
+    assert!(is_free(&server).await);
+}
+
+#[tokio::test]
+async fn no_permit_leaks_when_a_client_hangs_up_or_the_backend_fails() {
+    let backend = Backend::start().await;
+    let server = Server::proxying(
+        "limits: [{name: l, concurrency: 1, hold: 1h}]",
+        &backend.url,
+        "--upstream-timeout 2s",
+    )
+    .await;
+    for request in ["GET /held HTTP/1.1\nHost: a\n\n", STREAM] {
+        let before = backend.requests();
+        let client = Wire::send(&server.proxy, request).await;
+        backend.has_received(before + 1).await;
+        assert!(!is_free(&server).await);
+        drop(client);
+        eventually("the permit", async || is_free(&server).await).await;
+    }
+    assert_eq!(status(server.through_proxy("/held")).await, 504);
+    assert!(is_free(&server).await);
+}
+
+#[tokio::test]
+async fn a_waiter_that_hangs_up_gives_up_its_place_and_the_next_is_served() {
+    let backend = Backend::start().await;
+    let server = Server::proxying(
+        "limits: [{name: l, concurrency: 1, queue: 1, max_wait: 1m}]",
+        &backend.url,
+        "",
+    )
+    .await;
+    let running = tokio::spawn(server.through_proxy("/held").send());
+    backend.has_received(1).await;
+    // Of two, one takes the place and the other is refused at once.
+    let wait = || Box::pin(status(server.through_proxy("/")));
+    let (refused, _, waiting) = futures_util::future::select_all([wait(), wait()]).await;
+    assert_eq!(refused, 503);
+    drop(waiting);
+
+    let mut next = None;
+    eventually("the place", async || {
+        let (_, _, rest) = futures_util::future::select_all([wait(), wait()]).await;
+        next = rest.into_iter().next();
+        tokio::time::timeout(std::time::Duration::from_millis(200), next.as_mut().unwrap())
+            .await
+            .is_err()
+    })
+    .await;
+    backend.release(1);
+    assert_eq!(
+        (
+            running.await.unwrap().unwrap().status().as_u16(),
+            next.unwrap().await,
+            backend.requests()
+        ),
+        (200, 200, 2)
+    );
+}
+
+#[tokio::test]
+async fn the_proxy_settles_counts_and_breaks_by_the_response() {
+    let backend = Backend::start().await;
+    let policy = "limits:
+      - {name: tokens, match: {path: /settled}, rate: 100/year, cost: 40, settle_from: header.X-Backend}
+      - {name: failures, match: {path: /counted}, rate: 1/year, count: errors}
+      - {name: breaker, match: {path: /held}, breaker: {min_calls: 1, open_for: 1h}, fallback: {status: 200, body: stale}}";
+    let server = Server::proxying(policy, &backend.url, "--upstream-timeout 500ms").await;
+    for remaining in ["60", "59", "58"] {
+        assert_eq!(
+            server.through_proxy("/settled").send().await.unwrap().headers()["x-ratelimit-remaining"],
+            remaining
+        );
+        assert_eq!(status(server.through_proxy("/counted")).await, 200);
+    }
+    assert_eq!(status(server.through_proxy("/held")).await, 504);
+    let degraded = server.through_proxy("/held").send().await.unwrap();
+    assert!(
+        degraded.headers().contains_key("retry-after")
+            && !degraded.headers().contains_key("ratelimit")
+    );
+    assert_eq!(degraded.text().await.unwrap(), "stale");
+}
+
+#[tokio::test]
+async fn forward_auth_leaves_out_what_needs_an_end_and_says_so() {
+    let mut server = Server::serving("limits: [{name: slots, concurrency: 0}]", "").await;
+    assert_eq!(status(server.get("/v1/auth").header("x-forwarded-uri", "/")).await, 200);
+    assert!(server.logs("does not apply at forward-auth").await.contains("slots"));
+}
+
+const TICKETED: &str = "limits:
+  - {name: slots, concurrency: 2}
+  - {name: tokens, rate: 1000/year}
+  - {name: breaker, breaker: {min_calls: 3, errors: 30%, open_for: 1h}}";
+
+/// Tickets are issued by `first`, and finished by `second`.
+async fn assert_tickets_work(first: &Server, second: &Server) {
+    let tickets =
+        [ticket(first, json!({"cost": 400})).await, ticket(first, json!({"cost": 400})).await];
+    assert_eq!(second.check("{}").await.0, 503);
+    assert_eq!(post(second, "/v1/renew", json!({"ticket": tickets[0]})).await, 200);
+    assert_eq!(
+        post(second, "/v1/finish", json!({"ticket": tickets[0], "outcome": "done"})).await,
+        400
+    );
+
+    let finish = |server| post(server, "/v1/finish", json!({"ticket": tickets[0], "cost": 100}));
+    let mut statuses = join_all([second, second, first, second].map(finish)).await;
+    statuses.sort_unstable();
+    assert_eq!(statuses, [200, 404, 404, 404]);
+    assert_eq!(post(first, "/v1/renew", json!({"ticket": tickets[0]})).await, 404);
+
+    let (_, third) = first.check(json!({"cost": 0})).await;
+    assert_eq!([&third["limits"][0]["remaining"], &third["limits"][1]["remaining"]], [0, 500]);
+    for ticket in [&tickets[1], &third["ticket"]] {
+        assert_eq!(post(second, "/v1/finish", json!({"ticket": ticket, "status": 503})).await, 200);
+    }
+    eventually("the first's breaker to hear", async || {
+        let (_, decision) = first.check(json!({"cost": 0})).await;
+        if decision["ticket"].is_string() {
+            post(first, "/v1/finish", json!({"ticket": decision["ticket"], "outcome": "ignore"}))
+                .await;
+        }
+        decision["limit"] == "breaker"
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_ticket_is_finished_once() {
+    let server = Server::serving(TICKETED, "").await;
+    assert_tickets_work(&server, &server).await;
+    assert_eq!(post(&server, "/v1/finish", json!({"ticket": "invented"})).await, 404);
+}
+
+#[tokio::test]
+async fn on_redis_a_ticket_is_finished_once_on_any_node() {
+    let redis = Redis::start();
+    let [first, second] = fleet(TICKETED, &format!("{PATIENT} --redis {}", redis.url())).await;
+    assert_tickets_work(&first, &second).await;
+}
+
+#[tokio::test]
+async fn on_redis_a_queue_hears_of_another_nodes_release_and_a_crashed_nodes_permit_lapses() {
+    let redis = Redis::start();
+    let policy = "limits: [{name: l, concurrency: 1, hold: 3s, max_wait: 20s}]";
+    let [mut first, second] = fleet(policy, &format!("{PATIENT} --redis {}", redis.url())).await;
+    let held = ticket(&second, json!({})).await;
+    let (_, released) = tokio::join!(
+        ticket(&first, json!({})),
+        post(&second, "/v1/finish", json!({"ticket": held}))
+    );
+    assert_eq!(released, 200);
+
+    let since = std::time::Instant::now();
+    first.process.kill().await.unwrap();
+    ticket(&second, json!({})).await;
+    assert!(since.elapsed().as_secs() >= 1);
+}
+
+#[tokio::test]
+async fn on_redis_racing_nodes_hold_exactly_the_limit() {
+    let redis = Redis::start();
+    let servers: [_; 3] =
+        fleet(&ONE_AT_A_TIME.replace('1', "25"), &format!("{PATIENT} --redis {}", redis.url()))
+            .await;
+    for _ in 0..3 {
+        let decisions = join_all((0..90).map(|nth| servers[nth % 3].check("{}"))).await;
+        let tickets: Vec<_> = decisions
+            .iter()
+            .map(|(_, decision)| &decision["ticket"])
+            .filter(|ticket| ticket.is_string())
+            .collect();
+        assert_eq!(tickets.len(), 25);
+        let finishing = tickets
+            .iter()
+            .enumerate()
+            .map(|(nth, ticket)| post(&servers[nth % 3], "/v1/finish", json!({"ticket": ticket})));
+        assert_eq!(join_all(finishing).await, [200; 25]);
+    }
+}
+
+async fn rate_in_force(request: reqwest::RequestBuilder) -> String {
+    request.send().await.unwrap().headers()["ratelimit-policy"].to_str().unwrap().to_owned()
+}
+
+#[tokio::test]
+async fn a_backends_signals_and_this_machines_lower_the_rate_and_the_headers_show_it() {
+    let policy = "limits:
+      - {name: told, rate: 1000/s, adapt: {floor: 400/s, latency: 500ms}}
+      - {name: measured, rate: 1000/s, adapt: {floor: 300/s, memory: 0.0001%}}";
+    let server = Server::serving(policy, "").await;
+    assert_eq!(post(&server, "/v1/signals", json!({"cpu": 90})).await, 400);
+    eventually("the floors", async || {
+        assert_eq!(
+            post(&server, "/v1/signals", json!({"latency_ms": 900, "queue": 40})).await,
+            200
+        );
+        rate_in_force(server.get("/v1/auth").header("x-forwarded-uri", "/")).await
+            == r#""told";q=400;w=1, "measured";q=300;w=1"#
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn the_demo_degrades_when_its_backend_is_slowed() {
+    let demo = Server::start(Folder::with(&[]), "demo --proxy 127.0.0.1:0").await;
+    let alice = || demo.through_proxy("/hello").header("x-api-key", "k-alice");
+    assert_eq!(status(demo.client.post(format!("{}/slow/600", demo.proxy))).await, 200);
+    eventually("the floor", async || {
+        join_all((0..20).map(|_| rate_in_force(alice()))).await[0].ends_with(r#""total";q=500;w=1"#)
+    })
+    .await;
+
+    let (_, decisions) =
+        demo.check(json!(vec![json!({"attributes": {"user": "alice"}, "cost": 100}); 8])).await;
+    assert_eq!([&decisions[3]["allowed"], &decisions[7]["limit"]], [&json!(true), &json!("total")]);
+    eventually("a degraded answer", async || {
+        demo.check(json!(vec![json!({"cost": 10}); 50])).await;
+        join_all((0..40).map(async |_| alice().send().await.unwrap().text().await.unwrap()))
+            .await
+            .concat()
+            .contains("Hello (cached)")
+    })
+    .await;
+}

@@ -1,0 +1,100 @@
+//! Wakes waiting requests at a time on the engine's clock, with no async runtime.
+
+use std::{
+    collections::BTreeMap,
+    sync::{LazyLock, Once},
+    task::Waker,
+    time::Duration,
+};
+
+use parking_lot::{Condvar, Mutex};
+use tidegate_core::Micros;
+
+use super::{Clock, Source};
+
+type AlarmKey = (Micros, u64);
+
+#[derive(Debug, Default)]
+pub(super) struct Alarms {
+    /// The next id, and the wakers by time and id.
+    set: Mutex<(u64, BTreeMap<AlarmKey, Waker>)>,
+    earlier: Condvar,
+}
+
+/// Dropping it cancels it.
+pub(crate) struct Alarm {
+    clock: Clock,
+    key: AlarmKey,
+}
+
+static SYSTEM_ALARMS: LazyLock<Alarms> = LazyLock::new(Alarms::default);
+
+impl Alarms {
+    pub(super) fn next(&self) -> Option<Micros> {
+        self.set.lock().1.keys().next().map(|(at, _)| *at)
+    }
+
+    pub(super) fn ring(&self, now: Micros) {
+        let due = {
+            let set = &mut self.set.lock().1;
+            let later = set.split_off(&(now.saturating_add(1), 0));
+            std::mem::replace(set, later)
+        };
+        due.into_values().for_each(Waker::wake);
+    }
+
+    fn ring_for_ever(&self) {
+        let clock = Clock::default();
+        loop {
+            self.ring(clock.now());
+            let mut set = self.set.lock();
+            // The wall clock may step forward meanwhile, so it is looked at every second.
+            let wait =
+                set.1.keys().next().map(|(at, _)| at.saturating_sub(clock.now()).min(1_000_000));
+            match wait {
+                Some(wait) => drop(self.earlier.wait_for(&mut set, Duration::from_micros(wait))),
+                None => self.earlier.wait(&mut set),
+            }
+        }
+    }
+}
+
+impl Clock {
+    fn alarms(&self) -> &Alarms {
+        match &self.0 {
+            Source::Manual(manual) => &manual.0.alarms,
+            Source::System(_) => {
+                // Only a program in which some request has had to queue pays for the thread.
+                static RINGER: Once = Once::new();
+                RINGER.call_once(|| {
+                    drop(
+                        std::thread::Builder::new()
+                            .name("alarms".into())
+                            .spawn(|| SYSTEM_ALARMS.ring_for_ever()),
+                    )
+                });
+                &SYSTEM_ALARMS
+            }
+        }
+    }
+
+    /// Look at the time again after setting one, as it may have passed meanwhile.
+    pub(crate) fn alarm(&self, at: Micros, waker: Waker) -> Alarm {
+        let alarms = self.alarms();
+        let (next_id, wakers) = &mut *alarms.set.lock();
+        let key = (at, *next_id);
+        *next_id += 1;
+        wakers.insert(key, waker);
+        if wakers.keys().next() == Some(&key) {
+            alarms.earlier.notify_one();
+        }
+        Alarm { clock: self.clone(), key }
+    }
+}
+
+impl Drop for Alarm {
+    fn drop(&mut self) {
+        let waker = self.clock.alarms().set.lock().1.remove(&self.key);
+        drop(waker);
+    }
+}

@@ -1,0 +1,183 @@
+//! What an engine shares with its pending decisions and tickets, and the two things they ask of its
+//! stores: to charge counters together, and to amend one later.
+
+use std::{hash::RandomState, sync::Arc};
+
+use arc_swap::{ArcSwap, Guard};
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+use tidegate_core::{Micros, Outcome};
+
+use super::{
+    EngineError, Loaded,
+    plan::{Denial, Planned},
+    work::{Lines, Reports},
+};
+#[cfg(feature = "redis")]
+use crate::store::redis::{RedisStore, naming::CounterId};
+use crate::{
+    Clock, Policy,
+    store::memory::{Amendment, MemoryStore},
+};
+
+pub(super) struct Stores {
+    pub(super) loaded: ArcSwap<Loaded>,
+    /// Held while `loaded` is replaced, so that a change of the fleet cannot undo a reload.
+    pub(super) reloading: Mutex<()>,
+    pub(super) memory: Arc<MemoryStore>,
+    pub(super) secret: RandomState,
+    pub(super) clock: Clock,
+    pub(super) lines: Lines,
+    pub(super) reports: Reports,
+    #[cfg(feature = "redis")]
+    pub(super) redis: Option<Arc<RedisStore>>,
+}
+
+/// What the stores said to a list of charges.
+pub(super) struct Charged {
+    /// One for each charge. `None` if its limit had no say.
+    pub(super) answers: SmallVec<[Option<Answer>; 4]>,
+    pub(super) is_admitted: bool,
+    pub(super) denial: Option<Denial>,
+    pub(super) time: Micros,
+    pub(super) store_failed: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Answer {
+    pub(super) outcome: Outcome,
+    pub(super) home: Home,
+}
+
+/// Where a counter is kept.
+#[derive(Clone, Copy)]
+pub(super) enum Home {
+    Memory,
+    #[cfg(feature = "redis")]
+    Redis(CounterId),
+}
+
+impl Stores {
+    /// The policy in force, with each node's share worked out for the fleet as it now is.
+    #[inline]
+    pub(super) fn current(&self) -> Guard<Arc<Loaded>> {
+        let loaded = self.loaded.load();
+        if loaded.nodes != self.nodes()
+            && let Some(_alone) = self.reloading.try_lock()
+        {
+            // If there is no room for more rates, the old shares stay.
+            let _ = self.install(self.loaded.load().policy.clone());
+            return self.loaded.load();
+        }
+        loaded
+    }
+
+    pub(super) fn install(&self, policy: Arc<Policy>) -> Result<(), EngineError> {
+        let old = self.loaded.load();
+        let loaded = Loaded::new(
+            policy,
+            &self.memory,
+            &self.secret,
+            self.nodes(),
+            Some(&old),
+            self.clock.now(),
+        )?;
+        self.loaded.store(Arc::new(loaded));
+        // A concurrency limit may have been raised.
+        self.lines.call_every_head();
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn nodes(&self) -> Option<u64> {
+        #[cfg(feature = "redis")]
+        return self.redis.as_ref().map(|redis| redis.nodes());
+        #[cfg(not(feature = "redis"))]
+        None
+    }
+
+    /// Asks every counter and, if `charge` is set, charges all or none.
+    pub(super) async fn charge(
+        &self,
+        loaded: &Arc<Loaded>,
+        charges: &[Planned],
+        charge: bool,
+    ) -> Charged {
+        let now = self.clock.now();
+        #[cfg(feature = "redis")]
+        if let Some(redis) = &self.redis {
+            return super::fleet::Attempt::new(self, redis, loaded, charges, charge, now)
+                .run()
+                .await;
+        }
+        self.charge_in_memory(loaded, charges, charge, now)
+    }
+
+    #[inline]
+    pub(super) fn charge_in_memory(
+        &self,
+        loaded: &Loaded,
+        charges: &[Planned],
+        charge: bool,
+        now: Micros,
+    ) -> Charged {
+        charges.iter().for_each(|planned| self.memory.prefetch(planned.key));
+        let mut charged = Charged {
+            answers: SmallVec::new(),
+            is_admitted: charge,
+            denial: None,
+            time: now,
+            store_failed: false,
+        };
+        self.memory.decide_all(
+            charges.iter().map(|planned| loaded.charge(planned)),
+            now,
+            charge,
+            |nth, outcome| {
+                charged.is_admitted &= outcome.fits() || loaded.limit(&charges[nth]).shadow;
+                charged.answers.push(Some(Answer { outcome, home: Home::Memory }));
+            },
+        );
+        charged
+    }
+
+    /// Returns the counter as it then stands, or `None` if Redis could not be reached.
+    pub(super) async fn amend(
+        &self,
+        loaded: &Loaded,
+        planned: &Planned,
+        home: Home,
+        amendment: Amendment,
+    ) -> Option<Outcome> {
+        match home {
+            Home::Memory => Some(self.memory.amend(
+                planned.key,
+                loaded.charge(planned).rule,
+                amendment,
+                self.clock.now(),
+            )),
+            #[cfg(feature = "redis")]
+            Home::Redis(id) => {
+                let counter = loaded.counters[planned.limit as usize]
+                    .remote
+                    .as_ref()?
+                    .counter(planned, id)?;
+                self.redis.as_ref()?.amend(counter, amendment).await
+            }
+        }
+    }
+
+    /// Sees `work` through without its caller. It must not wait on anything but Redis.
+    pub(super) fn see_through(&self, mut work: std::pin::Pin<Box<dyn Future<Output = ()> + Send>>) {
+        let is_done = work
+            .as_mut()
+            .poll(&mut std::task::Context::from_waker(std::task::Waker::noop()))
+            .is_ready();
+        #[cfg(feature = "redis")]
+        if let Some(redis) = self.redis.as_ref().filter(|_| !is_done) {
+            redis.detach(work);
+        }
+        #[cfg(not(feature = "redis"))]
+        debug_assert!(is_done);
+    }
+}

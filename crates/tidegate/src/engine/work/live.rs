@@ -1,0 +1,191 @@
+//! What one limit has learnt on this node: its breakers, its found concurrency, its moving rate.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use tidegate_core::{
+    Micros, SECOND,
+    control::{Adapter, AutoLimit, Breaker, BreakerSettings, Pass, Sample, Thresholds},
+};
+
+use super::Reports;
+use crate::{policy::limit::Limit, store::memory::Fingerprint};
+
+/// Keys beyond this many share one breaker or controller.
+const MOST_KEYS: usize = 65_536;
+const FORGET_AUTO_AFTER: Micros = 3_600 * SECOND;
+
+/// It outlives a reload that keeps the limit.
+pub(in crate::engine) struct Live {
+    born: Micros,
+    breakers: Mutex<PerKey<Breaker>>,
+    autos: Mutex<PerKey<AutoLimit>>,
+    adapter: Mutex<Adapter>,
+}
+
+#[derive(Default)]
+struct PerKey<T> {
+    each: HashMap<Fingerprint, T>,
+    overflow: T,
+    swept_at: Micros,
+}
+
+impl<T: Default> PerKey<T> {
+    fn get(&mut self, key: Fingerprint, now: Micros, is_idle: impl Fn(&T) -> bool) -> &mut T {
+        if self.each.len() >= MOST_KEYS && now >= self.swept_at + SECOND {
+            self.each.retain(|_, one| !is_idle(one));
+            self.swept_at = now;
+        }
+        let has_room = self.each.len() < MOST_KEYS || self.each.contains_key(&key);
+        if has_room { self.each.entry(key).or_default() } else { &mut self.overflow }
+    }
+}
+
+/// How far a rate is below its full value, in steps.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Moved {
+    WarmingUp(u8),
+    Adapted(u8),
+}
+
+const STEPS: u64 = Adapter::STEPS as u64;
+
+impl Moved {
+    pub(in crate::engine) const KINDS: usize = 2 * (STEPS as usize + 1);
+
+    pub(in crate::engine) fn index(self) -> usize {
+        match self {
+            Self::WarmingUp(steps) => 2 * usize::from(steps),
+            Self::Adapted(steps) => 2 * usize::from(steps) + 1,
+        }
+    }
+
+    /// The rate in force, as a fraction of the full one.
+    pub(crate) fn fraction(self, limit: &Limit) -> (u64, u64) {
+        let (steps, (floor, over)) = match self {
+            Self::WarmingUp(steps) => (steps, (1, 3)),
+            Self::Adapted(steps) => {
+                (steps, limit.adapt.as_ref().map_or((1, 1), |adapt| adapt.floor))
+            }
+        };
+        (over * STEPS - (over - floor) * u64::from(steps), over * STEPS)
+    }
+}
+
+impl Live {
+    pub(in crate::engine) fn new(now: Micros) -> Self {
+        Self {
+            born: now,
+            breakers: Mutex::default(),
+            autos: Mutex::default(),
+            adapter: Mutex::default(),
+        }
+    }
+
+    /// `None` at the full rate. The lower of warming up and adapting holds.
+    pub(in crate::engine) fn moved(
+        &self,
+        limit: &Limit,
+        reports: &Reports,
+        now: Micros,
+    ) -> Option<Moved> {
+        let warming = limit
+            .warm_up
+            .map(|length| STEPS - (now.saturating_sub(self.born) * STEPS / length).min(STEPS));
+        let adapted = limit.adapt.as_ref().map(|adapt| {
+            self.adapter.lock().steps_down(&adapt.thresholds, now, |at| reports.at(at))
+        });
+        let warming = warming.filter(|&steps| steps > 0).map(|steps| Moved::WarmingUp(steps as u8));
+        let adapted = adapted.filter(|&steps| steps > 0).map(|steps| Moved::Adapted(steps as u8));
+        warming.into_iter().chain(adapted).min_by_key(|moved| {
+            let (times, over) = moved.fraction(limit);
+            times * 1_000_000 / over
+        })
+    }
+
+    pub(super) fn with_auto<T>(
+        &self,
+        key: Fingerprint,
+        now: Micros,
+        act: impl FnOnce(&mut AutoLimit) -> T,
+    ) -> T {
+        act(self.autos.lock().get(key, now, |auto| auto.is_idle(now, FORGET_AUTO_AFTER)))
+    }
+
+    fn with_breaker<T>(
+        &self,
+        key: Fingerprint,
+        settings: &BreakerSettings,
+        now: Micros,
+        act: impl FnOnce(&mut Breaker) -> T,
+    ) -> T {
+        act(self.breakers.lock().get(key, now, |breaker| breaker.is_idle(settings, now)))
+    }
+}
+
+/// One controller's interest in one request. It must be [ended](Self::end), however the request is.
+pub(super) struct Watch {
+    live: Arc<Live>,
+    interest: Interest,
+}
+
+enum Interest {
+    Breaker(Fingerprint, BreakerSettings, Option<Pass>),
+    Auto(Fingerprint),
+    /// The thresholds, until the backend has answered.
+    Adapt(Option<Thresholds>),
+}
+
+impl Watch {
+    /// Fails with the time until the breaker's next probe.
+    pub(super) fn breaker(
+        live: &Arc<Live>,
+        key: Fingerprint,
+        settings: &BreakerSettings,
+        now: Micros,
+    ) -> Result<Self, Micros> {
+        let pass = live.with_breaker(key, settings, now, |breaker| breaker.admit(settings, now))?;
+        Ok(Self { live: live.clone(), interest: Interest::Breaker(key, *settings, Some(pass)) })
+    }
+
+    pub(super) fn auto(live: &Arc<Live>, key: Fingerprint, now: Micros) -> Self {
+        live.with_auto(key, now, AutoLimit::begin);
+        Self { live: live.clone(), interest: Interest::Auto(key) }
+    }
+
+    pub(super) fn adapt(live: &Arc<Live>, thresholds: Thresholds) -> Self {
+        live.adapter.lock().begin();
+        Self { live: live.clone(), interest: Interest::Adapt(Some(thresholds)) }
+    }
+
+    /// The backend has begun to answer. A long stream is not a slow call, so latency ends here.
+    pub(super) fn hear(&mut self, sample: Sample, reports: &Reports, now: Micros) {
+        match &mut self.interest {
+            Interest::Breaker(key, settings, pass) => {
+                if let Some(pass) = pass.take() {
+                    self.live.with_breaker(*key, settings, now, |breaker| {
+                        breaker.record(settings, pass, sample, now)
+                    });
+                }
+            }
+            Interest::Adapt(thresholds) => {
+                if let Some(thresholds) = thresholds.take() {
+                    let mut adapter = self.live.adapter.lock();
+                    adapter.steps_down(&thresholds, now, |at| reports.at(at));
+                    adapter.record(&thresholds, sample);
+                }
+            }
+            Interest::Auto(_) => {}
+        }
+    }
+
+    pub(super) fn end(mut self, sample: Sample, reports: &Reports, now: Micros) {
+        self.hear(sample, reports, now);
+        match self.interest {
+            Interest::Auto(key) => self.live.with_auto(key, now, |auto| auto.end(sample, now)),
+            Interest::Adapt(_) => self.live.adapter.lock().end(),
+            Interest::Breaker(..) => {}
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! No permit leaks, however a request or a wait ends.
+
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::atomic::{AtomicU64, Ordering::SeqCst},
+    time::Duration,
+};
+
+use tidegate::{Ending, Engine, Request, TicketError};
+
+use crate::{engine, racing::on_threads};
+
+fn status(engine: &Engine) -> u16 {
+    engine.check(&Request::new()).unwrap().status()
+}
+
+#[test]
+fn a_panic_releases_the_permit_and_counts_as_an_error() {
+    let (engine, _) =
+        engine("limits: [{name: slots, concurrency: 1}, {name: breaker, breaker: {min_calls: 2}}]");
+    for _ in 0..2 {
+        let handler = || {
+            let decision = engine.check(&Request::new()).unwrap();
+            std::panic::resume_unwind(Box::new(decision.is_allowed()));
+        };
+        assert_eq!(
+            catch_unwind(AssertUnwindSafe(handler)).unwrap_err().downcast_ref(),
+            Some(&true)
+        );
+    }
+    assert_eq!(engine.check(&Request::new()).unwrap().limit(), Some("breaker"));
+}
+
+#[test]
+fn finishing_twice_releases_once() {
+    let (engine, _) = engine("limits: [{name: l, concurrency: 2}]");
+    let [first, _second] =
+        [(); 2].map(|()| engine.check(&Request::new()).unwrap().take_ticket().unwrap());
+    first.finish(Ending::success());
+    first.finish(Ending::success());
+    drop(first);
+    let third = engine.check(&Request::new()).unwrap();
+    assert_eq!((third.status(), status(&engine)), (200, 503));
+}
+
+#[test]
+fn a_request_that_is_dropped_while_it_waits_is_charged_nowhere() {
+    let (engine, clock) = engine(
+        "limits: [{name: pace, rate: 1/s, queue: 5}, {name: quota, rate: 2/day}, {name: slots, concurrency: 1, queue: 1}]",
+    );
+    let running = engine.check(&Request::new()).unwrap();
+    for waited in [0, 2] {
+        let mut waiting = engine.submit(&Request::new()).unwrap();
+        clock.advance(Duration::from_secs(waited));
+        assert!(waiting.wait_unless_queued().is_none());
+    }
+    drop(running);
+    assert_eq!((status(&engine), status(&engine), clock.next_alarm()), (200, 429, None));
+}
+
+#[test]
+fn an_end_that_is_never_reported_stays_counted() {
+    let (engine, _) = engine("limits: [{name: l, rate: 1/h, count: {status: [401]}}]");
+    engine.check(&Request::new()).unwrap().ticket().unwrap().finish(Ending::ignore());
+    assert_eq!((status(&engine), status(&engine)), (200, 429));
+}
+
+#[test]
+fn a_ticket_that_was_handed_out_lapses_unless_renewed_and_can_still_be_settled() {
+    let (engine, clock) =
+        engine("limits: [{name: slots, concurrency: 1, hold: 10s}, {name: tokens, rate: 100/day}]");
+    let ticket = engine.check(&Request::new().cost(90)).unwrap().take_ticket().unwrap();
+    let ticket = pollster::block_on(engine.hand_out(ticket));
+    for _ in 0..3 {
+        clock.advance(Duration::from_secs(9));
+        assert_eq!((pollster::block_on(engine.renew(&ticket)), status(&engine)), (Ok(()), 503));
+    }
+    clock.advance(Duration::from_secs(10));
+    engine.reclaim();
+    assert_eq!(pollster::block_on(engine.renew(&ticket)), Err(TicketError::Unknown));
+    assert_eq!(pollster::block_on(engine.finish(&ticket, Ending::success().with_cost(5))), Ok(()));
+    assert!(engine.check(&Request::new().cost(95)).unwrap().is_allowed());
+}
+
+#[test]
+fn threads_that_queue_on_the_real_clock_never_exceed_the_limit_and_all_get_through() {
+    let engine =
+        Engine::new("limits: [{name: l, concurrency: 3, max_wait: 1m}]".parse().unwrap()).unwrap();
+    let in_flight = AtomicU64::new(0);
+    let work = |_| {
+        let decision = engine.check(&Request::new()).unwrap();
+        let others = in_flight.fetch_add(1, SeqCst);
+        std::thread::yield_now();
+        in_flight.fetch_sub(1, SeqCst);
+        decision.is_allowed() && others < 3
+    };
+    assert!(on_threads(|_| (0..2_000).all(work)).into_iter().all(|all_went_well| all_went_well));
+}
+
+#[test]
+fn a_wait_ends_on_the_real_clock() {
+    let engine =
+        Engine::new("limits: [{name: l, concurrency: 1, max_wait: 20ms}]".parse().unwrap())
+            .unwrap();
+    let _running = engine.check(&Request::new()).unwrap();
+    let refused = engine.check(&Request::new()).unwrap();
+    assert!(refused.status() == 503 && refused.waited() >= Duration::from_millis(20));
+}
