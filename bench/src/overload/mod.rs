@@ -134,11 +134,9 @@ pub(crate) fn run() {
         for (phase, workers) in PHASES.into_iter().enumerate() {
             let (served, p99) =
                 run.over(phase * PHASE_SECONDS + SETTLING_SECONDS..(phase + 1) * PHASE_SECONDS);
-            print!(
-                " {:>6.0}% {:>5.1}x",
-                100.0 * served / capacity(workers),
-                p99.map_or(f64::NAN, |p99| p99.div_duration_f64(unloaded))
-            );
+            let slowdown =
+                p99.map_or("-".to_owned(), |p99| format!("{:.1}x", p99.div_duration_f64(unloaded)));
+            print!(" {:>6.0}% {slowdown:>6}", 100.0 * served / capacity(workers));
         }
         println!();
     }

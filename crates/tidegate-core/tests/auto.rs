@@ -232,3 +232,66 @@ fn a_load_that_creeps_past_the_capacity_does_not_drag_it_upward() {
         assert!(report.served >= 0.9 && report.slowdown <= 2.2, "{report:?}");
     }
 }
+
+/// Clients that each send again as soon as they are answered, or 100 ms after a refusal, to four
+/// workers. Returns the mean slowdown over the last ten of thirty seconds.
+fn slowdown_of_a_pool(world: &mut World, clients: u64) -> f64 {
+    const SERVICE: Micros = 50 * MS;
+    let (start, mut served, mut waited) = (world.now, 0, 0);
+    let mut workers_free_at = BinaryHeap::from([Reverse(start); 4]);
+    let mut events: BinaryHeap<_> = (0..clients).map(|nth| Reverse((start + nth, None))).collect();
+    while let Some(Reverse((now, came))) = events.pop() {
+        world.now = now;
+        if let Some(came) = came {
+            world.auto.end(Sample { latency: now - came, failed: Some(false) }, now);
+            if now > start + 20 * SECOND {
+                (served, waited) = (served + 1, waited + now - came);
+            }
+        }
+        let in_flight = events.iter().filter(|Reverse((_, came))| came.is_some()).count() as u64;
+        if now > start + 30 * SECOND {
+            continue;
+        } else if in_flight < world.auto.limit(1, 10_000) {
+            world.auto.begin();
+            let takes = (SERVICE as f64 * (0.9 + 0.2 * world.uniform())) as Micros;
+            let ends = workers_free_at.pop().map_or(now, |free| free.0.max(now)) + takes;
+            workers_free_at.push(Reverse(ends));
+            events.push(Reverse((ends, Some(now))));
+        } else {
+            world.auto.turn_away();
+            events.push(Reverse((now + 100 * MS, None)));
+        }
+    }
+    assert!(served > 700, "{clients} clients were served {served} times");
+    waited as f64 / (served * SERVICE) as f64
+}
+
+#[test]
+fn a_fixed_pool_of_clients_does_not_drag_it_upward() {
+    for seed in SEEDS {
+        for (quiet_start, pools) in
+            [(0, [40, 120]), (2, [40, 120]), (0, [30, 60]), (0, [22, 50]), (2, [15, 30])]
+        {
+            let mut world = World::new(seed);
+            world.run(Backend::new(4, 50 * MS), 0.25, quiet_start * SECOND);
+            for Reverse((ends, came, _)) in std::mem::take(&mut world.working) {
+                world.auto.end(Sample { latency: ends - came, failed: None }, world.now);
+            }
+            for clients in pools {
+                let slowdown = slowdown_of_a_pool(&mut world, clients);
+                assert!(slowdown <= 2.2, "{seed}, {quiet_start} s, {clients} clients: {slowdown}");
+            }
+        }
+    }
+}
+
+#[test]
+fn the_end_of_one_long_stream_changes_little() {
+    for seed in SEEDS {
+        let (backend, mut world) = (Backend::new(20, 12 * MS), World::new(seed));
+        world.auto.begin();
+        world.assert_copes(backend, 5 * SECOND, 5 * SECOND);
+        world.auto.end(Sample { latency: 600 * SECOND, failed: Some(false) }, world.now);
+        world.assert_copes(backend, 2 * SECOND, 5 * SECOND);
+    }
+}

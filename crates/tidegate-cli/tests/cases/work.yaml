@@ -146,3 +146,28 @@
     - {request: {}, times: 200, takes: 100ms, expect: {allowed: 20, status: 503}}
     - {at: 1s, request: {}, times: 1500, every: 2ms, takes: 100ms}
     - {at: 10s, request: {}, times: 200, takes: 100ms, expect: {allowed: 100}}
+
+- name: a rate that is warming up is given back and settled too
+  policy: {limits: [{name: l, rate: 6/10min, warm_up: 1h, count: {status: [401]}}]}
+  steps:
+    - {request: {}, times: 10, every: 1s, takes: 1ms, response_status: 200, expect: {allowed: 10}}
+
+- name: a rate that is warming up refuses for no longer than that lasts
+  policy: {limits: [{name: l, rate: 90/day, algorithm: sliding_log, warm_up: 30s}]}
+  steps:
+    - {request: {}, cost: 50, expect: {allowed: 0, retry_after: 30s}}
+    - {request: {}, cost: 91, expect: {allowed: 0, retry_after: never}}
+    - {request: {}, times: 31, expect: {allowed: 30, retry_after: 30s}}
+
+- name: refusals while warming up lead to a ban
+  policy: {limits: [{name: l, key: user, rate: 6/min, warm_up: 1h, ban: {after: 3, within: 1h, for: 2h}}]}
+  steps:
+    - {request: {user: a}, times: 9, expect: {allowed: 2, retry_after: 2h}}
+
+- name: a request that cannot fit in a queue pushes nobody out of it
+  policy: {limits: [{name: l, concurrency: 3, cost: size, queue: 3, reserve: {match: {tier: paid}, share: 10%}}]}
+  steps:
+    - {request: {size: 3, tier: paid}, takes: 1s}
+    - {request: {size: 2, tier: paid}, takes: 1s}
+    - {request: {size: 1}, takes: 1s, expect: {allowed: 1}}
+    - {request: {size: 2, tier: paid}, expect: {allowed: 0}}

@@ -128,6 +128,17 @@ async fn the_proxy_settles_counts_and_breaks_by_the_response() {
 }
 
 #[tokio::test]
+async fn a_client_that_stalls_its_upload_cannot_open_a_breaker() {
+    let backend = Backend::start().await;
+    let policy = "limits: [{name: l, breaker: {min_calls: 1, slow: 400ms, open_for: 1h}}]";
+    let server = Server::proxying(policy, &backend.url, "--upstream-timeout 800ms").await;
+    let mut client =
+        Wire::send(&server.proxy, "POST /held HTTP/1.1\nHost: a\nContent-Length: 9\n\nx").await;
+    client.read_until("HTTP/1.1 504").await;
+    assert!(is_free(&server).await);
+}
+
+#[tokio::test]
 async fn forward_auth_leaves_out_what_needs_an_end_and_says_so() {
     let mut server = Server::serving("limits: [{name: slots, concurrency: 0}]", "").await;
     assert_eq!(status(server.get("/v1/auth").header("x-forwarded-uri", "/")).await, 200);
@@ -202,6 +213,28 @@ async fn on_redis_a_queue_hears_of_another_nodes_release_and_a_crashed_nodes_per
     first.process.kill().await.unwrap();
     ticket(&second, json!({})).await;
     assert!(since.elapsed().as_secs() >= 1);
+}
+
+#[tokio::test]
+async fn on_redis_what_ends_during_an_outage_is_released_after_it() {
+    let (redis, backend) = (Redis::start(), Backend::start().await);
+    let policy = "limits: [{name: l, concurrency: 2, hold: 1h, on_store_error: deny}]";
+    let flags = format!("--redis-timeout 500ms --redis {}", redis.url());
+    let server = Server::proxying(policy, &backend.url, &flags).await;
+    let finish = json!({"ticket": ticket(&server, json!({})).await});
+    let running = tokio::spawn(server.through_proxy("/held").send());
+    backend.has_received(1).await;
+
+    redis.freeze(true);
+    backend.release(1);
+    assert_eq!(running.await.unwrap().unwrap().status(), 200);
+    assert_eq!(post(&server, "/v1/finish", finish.clone()).await, 503);
+    assert!(!is_free(&server).await);
+    redis.freeze(false);
+
+    eventually("the proxy's permit", async || server.check("{}").await.0 == 200).await;
+    assert_eq!(post(&server, "/v1/finish", finish).await, 200);
+    assert!(is_free(&server).await);
 }
 
 #[tokio::test]

@@ -14,6 +14,11 @@ use crate::{Micros, SECOND};
 const TOLERANCE: f64 = 1.6;
 /// Latency within this of the base shows no queue.
 const UNQUEUED: f64 = 1.2;
+/// Latency this far above the base is acted on even if nobody is being refused.
+const QUEUED: f64 = 2.0;
+/// One stream that lasted minutes must not pass for a slow backend, so no request counts as more than
+/// this many times the last round's mean.
+const OUTLIER: f64 = 30.0;
 const INITIAL: u64 = 20;
 const FIRST_ROUNDS: u64 = 16;
 /// A probe costs a fifth of the throughput for about two rounds.
@@ -29,6 +34,8 @@ pub struct AutoLimit {
     in_flight: u64,
     /// Mean latency with no queue.
     base: Option<f64>,
+    /// The quickest request of the round that gave the base.
+    base_quickest: f64,
     /// The squared coefficient of variation of latency. The more it varies, the longer a round.
     spread: f64,
     last_latency: f64,
@@ -49,6 +56,8 @@ struct Round {
     failed: f64,
     sum: f64,
     sum_of_squares: f64,
+    quickest: f64,
+
     most_in_flight: u64,
     turned_away: bool,
 }
@@ -68,6 +77,7 @@ impl Default for AutoLimit {
             limit: INITIAL as f64,
             in_flight: 0,
             base: None,
+            base_quickest: 0.0,
             spread: 0.0,
             last_latency: 0.0,
             rounds: 0,
@@ -106,7 +116,8 @@ impl AutoLimit {
     /// An admitted request has ended.
     pub fn end(&mut self, sample: Sample, now: Micros) {
         self.in_flight = self.in_flight.saturating_sub(1);
-        let latency = sample.latency.max(1) as f64;
+        let most = if self.rounds > 0 { OUTLIER * self.last_latency } else { f64::MAX };
+        let latency = (sample.latency.max(1) as f64).min(most);
         // An error or a hang-up that comes quickly would pass for a fast backend.
         let is_telling =
             sample.failed == Some(false) || self.base.is_some_and(|base| latency > base);
@@ -115,8 +126,9 @@ impl AutoLimit {
         }
         let round = &mut self.round;
         if round.samples == 0.0 {
-            round.from = now;
+            (round.from, round.quickest) = (now, latency);
         }
+        round.quickest = round.quickest.min(latency);
         round.samples += 1.0;
         round.failed += f64::from(sample.failed != Some(false));
         round.sum += latency;
@@ -159,9 +171,22 @@ impl AutoLimit {
     }
 
     fn steer(&mut self, latency: f64, now: Micros) -> f64 {
-        let base = *self.base.get_or_insert(latency);
+        let base = self.base.unwrap_or_else(|| self.rebase(latency));
         if latency < base / UNQUEUED {
-            (self.base, self.probed) = (Some((base + latency) / 2.0), None);
+            self.rebase((base + latency) / 2.0);
+            self.probed = None;
+        }
+        // A queue delays every request, where a change in the mix leaves the quick ones as they were.
+        let is_queue = self.round.quickest - self.base_quickest > (latency - base) / 2.0;
+        // Until a probe has measured the base, that may itself have had a queue in it.
+        let is_long = latency > QUEUED * base
+            || self.probed.is_none()
+                && latency > UNQUEUED * base
+                && self.round.quickest > base.max(QUEUED * self.base_quickest);
+        // A fixed pool of clients can sit just under the limit, queueing, and never be refused.
+        let used = self.round.most_in_flight as f64;
+        if !self.round.turned_away && is_queue && is_long && 2.0 * used >= self.limit {
+            (self.limit, self.round.turned_away) = (self.limit.min(used), true);
         }
         self.probed = self.probed.map(|(at, rounds)| (at, rounds + 1));
         let ratio = TOLERANCE * base / latency;
@@ -177,13 +202,13 @@ impl AutoLimit {
             // Room to grow, but only from what is being used, and gently once the knee has been seen.
             let growth =
                 if self.probed.is_some() && self.round.turned_away { TOLERANCE } else { 2.0 };
-            return self.limit.max(growth * (self.round.most_in_flight as f64).min(self.limit));
+            return self.limit.max(growth * used.min(self.limit));
         }
         if !self.round.turned_away {
             // The first rounds see only the requests that are quick to finish. Later, following a rise
             // would let a load that creeps past the capacity drag the limit up with it.
-            if self.rounds < FIRST_ROUNDS && latency < UNQUEUED * self.last_latency {
-                self.base = Some(latency);
+            if self.rounds < FIRST_ROUNDS && latency < UNQUEUED * self.last_latency && !is_queue {
+                self.rebase(latency);
             }
             return self.limit;
         }
@@ -201,8 +226,14 @@ impl AutoLimit {
         (self.limit * ratio).max(2.0)
     }
 
+    fn rebase(&mut self, base: f64) -> f64 {
+        self.base_quickest = self.round.quickest;
+        *self.base.insert(base)
+    }
+
     fn after_probe(&mut self, probe: Probe, latency: f64, now: Micros) -> f64 {
-        let base = self.base.replace(latency).unwrap_or(latency);
+        let base = self.base.unwrap_or(latency);
+        self.rebase(latency);
         let is_still_queueing =
             latency < 0.7 * probe.latency && (latency < 0.85 * base || self.probed.is_none());
         if is_still_queueing && self.limit > self.bounds.0 {

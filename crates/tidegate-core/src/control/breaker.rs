@@ -27,6 +27,8 @@ pub struct Breaker {
     /// Calls and bad calls in each part of the window.
     parts: [(u64, u64); PARTS],
     newest_part: u64,
+    /// A reload may change the window, and the parts then start afresh.
+    part_length: Micros,
     /// While open or half-open, when the next probe may go.
     next_probe: Option<Micros>,
     /// Counts the changes between open and closed, so that a call from before one is not heard.
@@ -76,7 +78,11 @@ impl Breaker {
 
     /// Whether the window now calls for opening.
     fn count(&mut self, settings: &BreakerSettings, is_bad: bool, now: Micros) -> bool {
-        let part = part_of(settings, now).max(self.newest_part);
+        let part_length = settings.window.div_ceil(PARTS as u64).max(1);
+        if part_length != self.part_length {
+            *self = Self { part_length, era: self.era, ..Self::default() };
+        }
+        let part = (now / part_length).max(self.newest_part);
         for stale in (self.newest_part + 1..=part).take(PARTS) {
             self.parts[stale as usize % PARTS] = (0, 0);
         }
@@ -94,13 +100,9 @@ impl Breaker {
     pub fn is_idle(&self, settings: &BreakerSettings, now: Micros) -> bool {
         match self.next_probe {
             Some(next) => now >= next + settings.window,
-            None => part_of(settings, now) >= self.newest_part + PARTS as u64,
+            None => now >= (self.newest_part + PARTS as u64) * self.part_length,
         }
     }
-}
-
-fn part_of(settings: &BreakerSettings, now: Micros) -> u64 {
-    now / settings.window.div_ceil(PARTS as u64).max(1)
 }
 
 #[cfg(test)]
@@ -135,6 +137,18 @@ mod tests {
     fn errors_that_have_left_the_window_do_not_count() {
         let mut breaker = Breaker::default();
         assert!((0..100).all(|nth| call(&mut breaker, true, nth * 4 * SECOND)));
+    }
+
+    #[test]
+    fn it_still_forgets_after_its_window_is_made_longer() {
+        let (mut breaker, start) = (Breaker::default(), 1_000_000 * SECOND);
+        let (shorter, pass) = (
+            BreakerSettings { window: SECOND, ..SETTINGS },
+            breaker.admit(&SETTINGS, start).unwrap(),
+        );
+        breaker.record(&shorter, pass, Sample { latency: 0, failed: Some(false) }, start);
+        assert!((0..500).all(|_| call(&mut breaker, false, start)));
+        assert_eq!((0..100).filter(|_| call(&mut breaker, true, start + 60 * SECOND)).count(), 4);
     }
 
     #[test]

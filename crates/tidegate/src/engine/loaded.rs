@@ -15,6 +15,8 @@ use super::{
     plan::{Planned, Role},
     work::{Live, Moved},
 };
+#[cfg(feature = "redis")]
+use crate::store::redis::{naming::CounterId, wire::Counter};
 use crate::{
     Policy,
     policy::limit::{Limit, Tier},
@@ -120,6 +122,11 @@ impl Loaded {
         Charge { key: planned.key, rule, ask, shadow: limit.shadow }
     }
 
+    #[cfg(feature = "redis")]
+    pub(super) fn remote_counter(&self, planned: &Planned, id: CounterId) -> Option<Counter> {
+        self.counters[planned.limit as usize].remote.as_ref()?.counter(planned, id)
+    }
+
     fn gate(&self, planned: &Planned, moved: Moved) -> Option<&KnownRule> {
         let (limit, tier) = (self.limit(planned), planned.tier as usize);
         let make = || {
@@ -128,7 +135,9 @@ impl Loaded {
             let sharers = if limit.key.is_empty() { self.nodes.unwrap_or(1) } else { 1 };
             self.memory.register(&limit.tiers[tier].quota.fraction(times, over * sharers)).ok()
         };
-        self.counters[planned.limit as usize].gates[tier * Moved::KINDS + moved.index()]
+        self.counters[planned.limit as usize]
+            .gates
+            .get(tier * Moved::KINDS + moved.index())?
             .get_or_init(make)
             .as_ref()
     }

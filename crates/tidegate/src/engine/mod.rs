@@ -85,7 +85,7 @@ impl Engine {
     }
 
     /// Submits each request on its own, in order. If one is malformed, none is charged, and the
-    /// error comes with its position.
+    /// error comes with its position. None waits for a permit, which one before it may be holding.
     pub fn submit_each(
         &self,
         requests: &[Request<'_>],
@@ -95,8 +95,9 @@ impl Engine {
         for (position, (request, plan)) in requests.iter().zip(&mut plans).enumerate() {
             loaded.plan(request, now, plan).map_err(|error| (position, error))?;
         }
-        let charge =
-            |(request, plan)| self.charge(Guard::from_inner(loaded.clone()), request, plan, now);
+        let charge = |(request, plan)| {
+            self.charge(Guard::from_inner(loaded.clone()), request, plan, now, false)
+        };
         Ok(requests.iter().zip(&plans).map(charge).collect())
     }
 
@@ -105,7 +106,7 @@ impl Engine {
         let (loaded, now) = (self.stores.current(), self.stores.clock.now());
         let mut plan = Plan::default();
         loaded.plan(source, now, &mut plan)?;
-        Ok(self.charge(loaded, source, &plan, now))
+        Ok(self.charge(loaded, source, &plan, now, true))
     }
 
     #[inline]
@@ -115,6 +116,7 @@ impl Engine {
         source: &impl Source,
         plan: &Plan,
         now: Micros,
+        may_queue: bool,
     ) -> Pending {
         let stores = &self.stores;
         if plan.denial.is_some() {
@@ -130,7 +132,11 @@ impl Engine {
                 source.settles(),
                 now,
             );
-            return Pending::start(stores, Some(caller), admission.run(source.hears_end()));
+            return Pending::start(
+                stores,
+                Some(caller),
+                admission.run(source.hears_end(), may_queue),
+            );
         }
         if loaded.nodes.is_some() && !plan.charges.is_empty() {
             let (shared, loaded, charges) =

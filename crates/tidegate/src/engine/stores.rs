@@ -158,13 +158,28 @@ impl Stores {
             )),
             #[cfg(feature = "redis")]
             Home::Redis(id) => {
-                let counter = loaded.counters[planned.limit as usize]
-                    .remote
-                    .as_ref()?
-                    .counter(planned, id)?;
-                self.redis.as_ref()?.amend(counter, amendment).await
+                self.redis.as_ref()?.amend(loaded.remote_counter(planned, id)?, amendment).await
             }
         }
+    }
+
+    /// As [`amend`](Self::amend), but if Redis is down it is made when Redis is back.
+    #[cfg_attr(not(feature = "redis"), allow(unused_variables))]
+    pub(super) async fn amend_eventually(
+        &self,
+        loaded: &Loaded,
+        planned: &Planned,
+        home: Home,
+        amendment: Amendment,
+        may_repeat: bool,
+    ) {
+        #[cfg(feature = "redis")]
+        if let (Home::Redis(id), Some(redis)) = (home, &self.redis)
+            && let Some(counter) = loaded.remote_counter(planned, id)
+        {
+            return redis.amend_eventually(counter, amendment, may_repeat).await;
+        }
+        self.amend(loaded, planned, home, amendment).await;
     }
 
     /// Sees `work` through without its caller. It must not wait on anything but Redis.

@@ -106,3 +106,46 @@ fn a_wait_ends_on_the_real_clock() {
     let refused = engine.check(&Request::new()).unwrap();
     assert!(refused.status() == 503 && refused.waited() >= Duration::from_millis(20));
 }
+
+#[test]
+fn an_error_that_is_reported_late_still_reaches_the_breaker() {
+    let (engine, clock) = engine("limits: [{name: l, breaker: {min_calls: 1, slow: 1h}}]");
+    let ticket = engine.check(&Request::new()).unwrap().take_ticket().unwrap();
+    let ticket = pollster::block_on(engine.hand_out(ticket));
+    clock.advance(Duration::from_secs(120));
+    engine.reclaim();
+    assert_eq!(
+        (pollster::block_on(engine.finish(&ticket, Ending::error())), status(&engine)),
+        (Ok(()), 503)
+    );
+}
+
+#[test]
+fn a_ticket_that_is_never_finished_is_not_a_slow_call() {
+    let (engine, clock) = engine("limits: [{name: l, breaker: {min_calls: 1, slow: 1s}}]");
+    let ticket = engine.check(&Request::new()).unwrap().take_ticket().unwrap();
+    pollster::block_on(engine.hand_out(ticket));
+    clock.advance(Duration::from_secs(3_600));
+    engine.reclaim();
+    assert_eq!(status(&engine), 200);
+}
+
+#[test]
+fn a_batch_does_not_wait_for_its_own_permits() {
+    let (engine, _) = engine("limits: [{name: l, concurrency: 1, queue: 5}]");
+    let mut pending = engine.submit_each(&[Request::new(), Request::new()]).unwrap();
+    let decisions: Vec<_> =
+        pending.iter_mut().map(|one| one.wait_unless_queued().unwrap()).collect();
+    assert_eq!((decisions[0].status(), decisions[1].status()), (200, 503));
+}
+
+#[test]
+fn a_reload_that_removes_or_shadows_a_limit_lets_its_waiters_through() {
+    for limit in ["{name: other, rate: 9/s}", "{name: l, concurrency: 1, queue: 5, shadow: true}"] {
+        let (engine, _) = engine("limits: [{name: l, concurrency: 1, queue: 5}]");
+        let _running = engine.check(&Request::new()).unwrap();
+        let mut waiting = engine.submit(&Request::new()).unwrap();
+        engine.reload(format!("limits: [{limit}]").parse().unwrap()).unwrap();
+        assert_eq!((status(&engine), waiting.wait_unless_queued().unwrap().status()), (200, 200));
+    }
+}

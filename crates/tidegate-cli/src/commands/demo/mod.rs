@@ -89,8 +89,9 @@ pub(crate) fn run(args: Args, out: &mut impl Write) -> anyhow::Result<()> {
   # Slow the API down, and watch the total in RateLimit-Policy fall from 1000 to 500 a second.
   # Requests over the total get "Hello (cached)". It comes back within 20 seconds of /slow/0
   curl -X POST http://{backend}/slow/800
-  curl -si --parallel -H 'X-API-Key: k-alice' 'http://{proxy}/hello?[1-400]' | grep -i ratelimit-policy | uniq
+  curl -i --no-progress-meter --parallel -H 'X-API-Key: k-alice' 'http://{proxy}/hello?[1-400]' | grep -i ratelimit-policy | uniq
   curl -X POST http://{backend}/slow/0
+  curl --no-progress-meter --parallel -H 'X-API-Key: k-alice' 'http://{proxy}/hello?[1-2000]' | grep -o cached | uniq -c
 
   # Ask for a decision, with no proxy in the way
   curl -d '{{"attributes": {{"user": "bob"}}, "cost": 10}}' http://{api}/v1/check

@@ -3,13 +3,14 @@
 use std::{borrow::Cow, fmt};
 
 use bytes::Bytes;
+use futures_util::future::join_all;
 use http::Response;
 use serde::{
     Deserialize, Deserializer, Serialize, Serializer,
     de::{Error, MapAccess, SeqAccess, Visitor},
 };
 use serde_json::value::RawValue;
-use tidegate::{Decision, Engine, Pending, Request, Verdict};
+use tidegate::{Decision, Engine, Request, Verdict};
 
 use super::json;
 use crate::doors::whole_millis;
@@ -21,7 +22,8 @@ pub(super) async fn answer(engine: &Engine, body: &[u8]) -> Result<Response<Byte
     if body.iter().find(|byte| byte.is_ascii_graphic()) != Some(&b'[') {
         let Asked(request) = json::parse(body)?;
         let decided =
-            decide(engine, engine.submit(&request).map_err(|error| error.to_string())?).await;
+            with_ticket(engine, engine.submit(&request).map_err(|error| error.to_string())?.await)
+                .await;
         let mut response = json::respond(decided.0.status(), &Answer::from(&decided));
         decided.0.write_headers(response.headers_mut());
         return Ok(response);
@@ -31,15 +33,15 @@ pub(super) async fn answer(engine: &Engine, body: &[u8]) -> Result<Response<Byte
     let pending = engine
         .submit_each(&requests)
         .map_err(|(index, error)| format!("At index {index}: {error}"))?;
+    // Until a ticket is handed out, a caller that hangs up releases it.
+    let decisions = join_all(pending).await;
     let decided =
-        futures_util::future::join_all(pending.into_iter().map(|pending| decide(engine, pending)))
-            .await;
+        join_all(decisions.into_iter().map(|decision| with_ticket(engine, decision))).await;
     Ok(json::respond(200, &decided.iter().map(Answer::from).collect::<Vec<_>>()))
 }
 
 /// The decision, and its ticket if it has one.
-async fn decide(engine: &Engine, pending: Pending) -> (Decision, Option<String>) {
-    let mut decision = pending.await;
+async fn with_ticket(engine: &Engine, mut decision: Decision) -> (Decision, Option<String>) {
     let ticket = match decision.take_ticket() {
         Some(ticket) => Some(Box::pin(engine.hand_out(ticket)).await),
         None => None,

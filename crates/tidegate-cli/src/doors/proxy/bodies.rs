@@ -9,6 +9,7 @@ use std::{
 use bytes::Bytes;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use parking_lot::Mutex;
+use tidegate::Ticket;
 use tokio::time::Instant;
 
 use super::{pool::Lease, running::Running};
@@ -18,11 +19,14 @@ pub(super) type LastProgress = Arc<Mutex<Instant>>;
 
 /// The client's body, on its way to the backend.
 #[derive(Default)]
-pub(super) struct Upload(Option<(Incoming, LastProgress)>);
+pub(super) struct Upload(Option<(Incoming, LastProgress, Option<Arc<Ticket>>)>);
 
 impl Upload {
-    pub(super) fn new(body: Incoming) -> Self {
-        Self((!body.is_end_stream()).then(|| (body, Arc::new(Instant::now().into()))))
+    pub(super) fn new(body: Incoming, running: Option<&Running>) -> Self {
+        Self(
+            (!body.is_end_stream())
+                .then(|| (body, Arc::new(Instant::now().into()), running.map(Running::ticket))),
+        )
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -30,7 +34,7 @@ impl Upload {
     }
 
     pub(super) fn last_progress(&self) -> Option<LastProgress> {
-        self.0.as_ref().map(|(_, progress)| progress.clone())
+        self.0.as_ref().map(|(_, progress, _)| progress.clone())
     }
 }
 
@@ -42,20 +46,23 @@ impl Body for Upload {
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
     ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        let Some((body, progress)) = &mut self.0 else { return Poll::Ready(None) };
+        let Some((body, progress, ticket)) = &mut self.0 else { return Poll::Ready(None) };
         let frame = Pin::new(body).poll_frame(context);
         if frame.is_ready() {
             *progress.lock() = Instant::now();
         }
+        // Or a client could open a breaker for everyone by sending slowly.
+        let is_client_at_fault = matches!(frame, Poll::Pending | Poll::Ready(Some(Err(_))));
+        ticket.iter().for_each(|ticket| ticket.waits_for_client(is_client_at_fault));
         frame
     }
 
     fn is_end_stream(&self) -> bool {
-        self.0.as_ref().is_none_or(|(body, _)| body.is_end_stream())
+        self.0.as_ref().is_none_or(|(body, ..)| body.is_end_stream())
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.0.as_ref().map_or(SizeHint::with_exact(0), |(body, _)| body.size_hint())
+        self.0.as_ref().map_or(SizeHint::with_exact(0), |(body, ..)| body.size_hint())
     }
 }
 

@@ -26,7 +26,7 @@ use crate::{
     net::{Origin, Protocols},
     server::{Caller, Door, Lifecycle},
 };
-use bodies::Download;
+use bodies::{Download, Upload};
 use pool::{Pool, SendError};
 use running::Running;
 
@@ -103,7 +103,10 @@ impl Proxy {
             self.settings.host.as_ref(),
             client_side.is_some(),
         );
-        let sent = self.pool.send(&self.settings, &head, body, protocols).await;
+        let sent = self
+            .pool
+            .send(&self.settings, &head, Upload::new(body, running.as_ref()), protocols)
+            .await;
         let is_switch =
             |response: &Response<_>| response.status() == StatusCode::SWITCHING_PROTOCOLS;
         let sent = sent.and_then(|response| {

@@ -77,10 +77,9 @@ impl Pool {
         self: &Arc<Self>,
         settings: &ProxySettings,
         head: &Parts,
-        body: Incoming,
+        mut upload: Upload,
         protocols: Protocols,
     ) -> Result<Response<Download>, SendError> {
-        let mut upload = Upload::new(body);
         let progress = upload.last_progress();
         let is_repeatable = upload.is_empty() && head.method.is_idempotent();
         let mut pooled = self.take(settings.upstream.narrow(protocols));

@@ -1,6 +1,6 @@
 //! An admitted request's ticket, from the backend's first byte to its last.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use http::{HeaderMap, Response};
 use tidegate::{Ending, Ticket};
@@ -15,12 +15,16 @@ pub(super) struct Running {
 impl Running {
     pub(super) fn new(ticket: Ticket) -> Self {
         let ticket = Arc::new(ticket);
-        let renewing = ticket.hold().map(|hold| {
+        let renewing = ticket.hold().map(|_| {
             let (stop, stopped) = oneshot::channel();
-            tokio::spawn(renew(ticket.clone(), hold / 3, stopped));
+            tokio::spawn(renew(ticket.clone(), stopped));
             stop
         });
         Self { ticket, _stops_renewing: renewing }
+    }
+
+    pub(super) fn ticket(&self) -> Arc<Ticket> {
+        self.ticket.clone()
     }
 
     pub(super) fn answered<B>(&self, response: &Response<B>) {
@@ -50,8 +54,10 @@ impl Drop for Running {
     }
 }
 
-async fn renew(ticket: Arc<Ticket>, every: Duration, mut stopped: oneshot::Receiver<()>) {
-    while timeout(every, &mut stopped).await.is_err() {
+async fn renew(ticket: Arc<Ticket>, mut stopped: oneshot::Receiver<()>) {
+    while let Some(hold) = ticket.hold()
+        && timeout(hold / 3, &mut stopped).await.is_err()
+    {
         ticket.renew().await;
     }
 }

@@ -9,12 +9,12 @@ use std::{
 
 use arc_swap::Guard;
 use smallvec::SmallVec;
-use tidegate_core::{Micros, Outcome, Retry, SECOND, control::Sample};
+use tidegate_core::{Micros, Outcome, Retry, SECOND};
 
 use super::{
     ban,
     lines::{Place, Rank, Turn},
-    live::Watch,
+    live::{NO_SAMPLE, Watch},
     ticket::{Hold, Ticket},
 };
 use crate::{
@@ -33,8 +33,6 @@ use crate::{
 const PERMIT_RETRY: Micros = SECOND;
 /// A permit that another node gives back wakes nobody here, so the head of a line asks this often.
 const ASK_FLEET_EVERY: Micros = 10_000;
-/// For a request that never reached the backend.
-const NEVER_RAN: Sample = Sample { latency: 0, failed: None };
 
 pub(in crate::engine) struct Admission {
     stores: Arc<Stores>,
@@ -100,26 +98,28 @@ impl Admission {
         }
     }
 
-    /// `hears_end` is whether the door will say how the request ends.
-    pub(in crate::engine) async fn run(mut self, hears_end: bool) -> Decision {
+    /// `hears_end` is whether the door will say how the request ends, and `may_queue` whether the request
+    /// may wait for a permit.
+    pub(in crate::engine) async fn run(mut self, hears_end: bool, may_queue: bool) -> Decision {
         // `adapt` counts those that wait as well as those that run.
         let mut watches = if hears_end { self.adapt_watches() } else { Vec::new() };
-        let has_permits = self.parts.iter().any(|part| self.concurrency(part).is_some());
-        let waits_first = has_permits
-            && self.parts.iter().any(|part| self.loaded.limit(&part.planned).may_delay());
+        let enforced = || self.parts.iter().filter(|part| !self.loaded.limit(&part.planned).shadow);
+        let has_permits = enforced().any(|part| self.concurrency(part).is_some());
+        let waits_first =
+            has_permits && enforced().any(|part| self.loaded.limit(&part.planned).may_delay());
 
         let is_admitted = if waits_first {
             self.try_once(Phase::Rates).await
                 && self.wait_out_delay().await
-                && self.take_permits(Phase::Permits).await
+                && self.take_permits(Phase::Permits, may_queue).await
         } else {
-            self.take_permits(Phase::Everything).await
+            self.take_permits(Phase::Everything, may_queue).await
         };
 
         let now = self.stores.clock.now();
         watches.append(&mut self.passes);
         if !is_admitted {
-            watches.drain(..).for_each(|watch| watch.end(NEVER_RAN, &self.stores.reports, now));
+            watches.drain(..).for_each(|watch| watch.end(NO_SAMPLE, &self.stores.reports, now));
             self.give_back().await;
             self.strike().await;
         }
@@ -195,8 +195,11 @@ impl Admission {
                     self.parts[at].planned.cut =
                         max - live.with_auto(key, now, |auto| auto.limit(min, max));
                 }
-                if is_permit && stores.lines.has_anyone_before(key, self.rank(&self.parts[at])) {
-                    behind.push(at);
+                if is_permit
+                    && !limit.shadow
+                    && stores.lines.has_anyone_before(key, self.rank(&self.parts[at]))
+                {
+                    behind.push(asked.len());
                 }
                 asked.push(at);
             }
@@ -204,10 +207,19 @@ impl Admission {
 
         let charges: SmallVec<[Planned; 4]> =
             asked.iter().map(|&at| self.parts[at].planned).collect();
-        let charged = stores.charge(&loaded, &charges, may_charge && behind.is_empty()).await;
-        for (&at, mut answer) in asked.iter().zip(charged.answers) {
+        let mut charged = stores.charge(&loaded, &charges, may_charge && behind.is_empty()).await;
+        // A limit that lets everything through while Redis is down has no line to wait in.
+        if may_charge
+            && !behind.is_empty()
+            && charged.denial.is_none()
+            && behind.iter().all(|&nth| charged.answers[nth].is_none())
+        {
+            behind.clear();
+            charged = stores.charge(&loaded, &charges, true).await;
+        }
+        for (nth, (&at, mut answer)) in asked.iter().zip(charged.answers).enumerate() {
             if let Some(answer) =
-                answer.as_mut().filter(|answer| behind.contains(&at) && answer.outcome.fits())
+                answer.as_mut().filter(|answer| behind.contains(&nth) && answer.outcome.fits())
             {
                 answer.outcome = answer
                     .outcome
@@ -228,7 +240,7 @@ impl Admission {
 
     /// A half-open breaker's probe must not be held by a request that is not running.
     fn release_passes(&mut self, now: Micros) {
-        self.passes.drain(..).for_each(|pass| pass.end(NEVER_RAN, &self.stores.reports, now));
+        self.passes.drain(..).for_each(|pass| pass.end(NO_SAMPLE, &self.stores.reports, now));
     }
 
     async fn wait_out_delay(&mut self) -> bool {
@@ -244,7 +256,7 @@ impl Admission {
     }
 
     /// Tries, and waits in line for as long as permits are all that it lacks.
-    async fn take_permits(&mut self, phase: Phase) -> bool {
+    async fn take_permits(&mut self, phase: Phase, may_queue: bool) -> bool {
         let (stores, since) = (self.stores.clone(), self.stores.clock.now());
         let mut place: Option<Place<'_>> = None;
         loop {
@@ -276,7 +288,7 @@ impl Admission {
                 .iter()
                 .find(|(planned, ..)| place.as_ref().is_some_and(|place| place.key == planned.key));
             let Some(&(planned, rank, queue, deadline, lapses)) =
-                current.or(lacking.first()).filter(|_| self.denial.is_none())
+                current.or(lacking.first()).filter(|_| may_queue && self.denial.is_none())
             else {
                 return false;
             };
@@ -316,22 +328,24 @@ impl Admission {
         outcome
     }
 
-    /// Takes the numbers of a policy that was loaded while it waited, if that has the same limits.
+    /// Takes the numbers of a policy that was loaded while it waited, unless that counts differently.
     fn follow_reload(&mut self) {
-        let current = Guard::into_inner(self.stores.current());
-        let position = |part: &Part| {
-            let (old, position) = (
-                self.loaded.limit(&part.planned),
-                *current.by_identity.get(&self.loaded.limit(&part.planned).identity)?,
-            );
-            current.policy.limits[position as usize].has_counters_of(old).then_some(position)
+        let (old, current) = (self.loaded.clone(), Guard::into_inner(self.stores.current()));
+        if Arc::ptr_eq(&current, &old) {
+            return;
+        }
+        let position =
+            |part: &Part| current.by_identity.get(&old.limit(&part.planned).identity).copied();
+        self.parts.retain(|part| position(part).is_some());
+        let kept = |part: &Part| {
+            position(part).filter(|&at| {
+                current.policy.limits[at as usize].has_counters_of(old.limit(&part.planned))
+            })
         };
-        if !Arc::ptr_eq(&current, &self.loaded)
-            && let Some(positions) = self.parts.iter().map(position).collect::<Option<Vec<_>>>()
-        {
-            self.parts.iter_mut().zip(positions).for_each(|(part, position)| {
-                (part.planned.limit, part.planned.cut) = (position, 0)
-            });
+        if let Some(positions) = self.parts.iter().map(kept).collect::<Option<Vec<_>>>() {
+            for (part, position) in self.parts.iter_mut().zip(positions) {
+                (part.planned.limit, part.planned.cut) = (position, 0);
+            }
             self.loaded = current;
         }
     }
@@ -350,11 +364,18 @@ impl Admission {
         }
     }
 
-    /// The plan puts a key's ban and strikes right after its own counter.
+    /// The plan puts a key's ban and strikes right after its other counters.
     async fn strike(&mut self) {
         for at in 2..self.parts.len() {
-            let [own, ban, strikes] = &self.parts[at - 2..=at] else { continue };
-            let ran_out = own.answer.is_some_and(|answer| !answer.outcome.fits());
+            let [before @ .., ban, strikes] = &self.parts[..=at] else { continue };
+            let is_same_key = |part: &&Part| {
+                part.planned.limit == ban.planned.limit && part.planned.role != Role::Strikes
+            };
+            let ran_out = before
+                .iter()
+                .rev()
+                .take_while(is_same_key)
+                .any(|part| part.answer.is_some_and(|answer| !answer.outcome.fits()));
             if strikes.planned.role == Role::Strikes
                 && ran_out
                 && ban.answer.is_some_and(|answer| answer.outcome.fits())
@@ -384,6 +405,16 @@ impl Admission {
                 Some(outcome) if self.concurrency(part).is_some() => {
                     decision.record(&part.planned, outcome.with_wait(PERMIT_RETRY, !outcome.fits()))
                 }
+                Some(outcome) if matches!(part.planned.role, Role::Gate(_)) => {
+                    let (limit, live) = (
+                        self.loaded.limit(&part.planned),
+                        &self.loaded.counters[part.planned.limit as usize].live,
+                    );
+                    decision.record(
+                        &part.planned,
+                        until_lifted(outcome, live.lifts_in(limit, self.decided)),
+                    )
+                }
                 Some(outcome) if part.planned.role != Role::Ban || !outcome.fits() => {
                     decision.record(&part.planned, outcome)
                 }
@@ -395,8 +426,11 @@ impl Admission {
     }
 
     fn ticket(&self, mut watches: Vec<Watch>, starts: Micros) -> Option<Ticket> {
-        let charged =
-            || self.parts.iter().filter(|part| part.is_charged && part.planned.role == Role::Own);
+        let charged = || {
+            self.parts.iter().filter(|part| {
+                part.is_charged && matches!(part.planned.role, Role::Own | Role::Gate(_))
+            })
+        };
         for Part { planned, .. } in
             charged().filter(|part| self.loaded.limit(&part.planned).auto_min().is_some())
         {
@@ -415,5 +449,16 @@ impl Admission {
         is_needed.then(|| {
             Ticket::new(self.stores.clone(), charged().filter_map(hold).collect(), watches, starts)
         })
+    }
+}
+
+/// A lowered rate refuses for no longer than it stays lowered.
+fn until_lifted(outcome: Outcome, lifts_in: Micros) -> Outcome {
+    match outcome.retry() {
+        None => outcome,
+        Some(Retry::After(wait)) if wait <= lifts_in => outcome,
+        Some(_) => {
+            Outcome::closed_for(lifts_in).with_amounts(outcome.capacity(), outcome.remaining())
+        }
     }
 }

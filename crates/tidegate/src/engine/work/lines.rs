@@ -101,12 +101,23 @@ impl Lines {
         }
         let mut lines = self.lines.lock();
         let line = lines.entry(key).or_default();
-        while line.cost.saturating_add(cost) > most {
-            let last = line
-                .waiters
-                .last_entry()
-                .filter(|last| last.key().is_ordinary && !rank.is_ordinary)?;
-            let mut pushed_out = last.remove();
+        let yielding = line
+            .waiters
+            .iter()
+            .rev()
+            .take_while(|(other, _)| other.is_ordinary && !rank.is_ordinary);
+        let mut excess = line.cost.saturating_add(cost).saturating_sub(most);
+        let mut pushed = 0;
+        for (_, waiter) in yielding {
+            if excess == 0 {
+                break;
+            }
+            (excess, pushed) = (excess.saturating_sub(waiter.cost), pushed + 1);
+        }
+        if excess > 0 {
+            return None;
+        }
+        for (_, mut pushed_out) in std::iter::from_fn(|| line.waiters.pop_last()).take(pushed) {
             line.cost -= pushed_out.cost;
             self.waiting.fetch_sub(1, SeqCst);
             pushed_out.call();

@@ -15,6 +15,8 @@ use crate::{policy::limit::Limit, store::memory::Fingerprint};
 /// Keys beyond this many share one breaker or controller.
 const MOST_KEYS: usize = 65_536;
 const FORGET_AUTO_AFTER: Micros = 3_600 * SECOND;
+/// From its floor to its full value, once the pressure is off.
+const ADAPT_RECOVERS_IN: Micros = 15 * SECOND;
 
 /// It outlives a reload that keeps the limit.
 pub(in crate::engine) struct Live {
@@ -104,6 +106,12 @@ impl Live {
         })
     }
 
+    /// How long until a lowered rate is whole again, if nothing presses on it meanwhile.
+    pub(super) fn lifts_in(&self, limit: &Limit, now: Micros) -> Micros {
+        let warm_in = limit.warm_up.map_or(0, |length| (self.born + length).saturating_sub(now));
+        warm_in.max(if limit.adapt.is_some() { ADAPT_RECOVERS_IN } else { 1 })
+    }
+
     pub(super) fn with_auto<T>(
         &self,
         key: Fingerprint,
@@ -124,10 +132,14 @@ impl Live {
     }
 }
 
+/// For a request that says nothing of the backend.
+pub(super) const NO_SAMPLE: Sample = Sample { latency: 0, failed: None };
+
 /// One controller's interest in one request. It must be [ended](Self::end), however the request is.
 pub(super) struct Watch {
     live: Arc<Live>,
     interest: Interest,
+    is_in_flight: bool,
 }
 
 enum Interest {
@@ -138,6 +150,10 @@ enum Interest {
 }
 
 impl Watch {
+    fn new(live: &Arc<Live>, interest: Interest) -> Self {
+        Self { live: live.clone(), interest, is_in_flight: true }
+    }
+
     /// Fails with the time until the breaker's next probe.
     pub(super) fn breaker(
         live: &Arc<Live>,
@@ -146,17 +162,17 @@ impl Watch {
         now: Micros,
     ) -> Result<Self, Micros> {
         let pass = live.with_breaker(key, settings, now, |breaker| breaker.admit(settings, now))?;
-        Ok(Self { live: live.clone(), interest: Interest::Breaker(key, *settings, Some(pass)) })
+        Ok(Self::new(live, Interest::Breaker(key, *settings, Some(pass))))
     }
 
     pub(super) fn auto(live: &Arc<Live>, key: Fingerprint, now: Micros) -> Self {
         live.with_auto(key, now, AutoLimit::begin);
-        Self { live: live.clone(), interest: Interest::Auto(key) }
+        Self::new(live, Interest::Auto(key))
     }
 
     pub(super) fn adapt(live: &Arc<Live>, thresholds: Thresholds) -> Self {
         live.adapter.lock().begin();
-        Self { live: live.clone(), interest: Interest::Adapt(Some(thresholds)) }
+        Self::new(live, Interest::Adapt(Some(thresholds)))
     }
 
     /// The backend has begun to answer. A long stream is not a slow call, so latency ends here.
@@ -182,7 +198,13 @@ impl Watch {
 
     pub(super) fn end(mut self, sample: Sample, reports: &Reports, now: Micros) {
         self.hear(sample, reports, now);
+        self.leave_flight(sample, now);
+    }
+
+    /// It is no longer counted as in flight. A breaker or `adapt` can still hear how it went.
+    pub(super) fn leave_flight(&mut self, sample: Sample, now: Micros) {
         match self.interest {
+            _ if !std::mem::take(&mut self.is_in_flight) => {}
             Interest::Auto(key) => self.live.with_auto(key, now, |auto| auto.end(sample, now)),
             Interest::Adapt(_) => self.live.adapter.lock().end(),
             Interest::Breaker(..) => {}

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tidegate_core::{MAX_TIME, Micros, control::Sample};
 
-use super::live::Watch;
+use super::live::{NO_SAMPLE, Watch};
 use crate::{
     engine::{
         Loaded,
@@ -73,6 +73,7 @@ impl Ending {
 pub(super) struct Hold {
     pub(super) limit: Arc<[u8]>,
     pub(super) tier: u32,
+    pub(super) role: Role,
     pub(super) key: Fingerprint,
     pub(super) home: Home,
     pub(super) amount: u64,
@@ -83,10 +84,11 @@ pub(super) struct Hold {
 
 impl Hold {
     pub(super) fn new(limit: &Limit, planned: &Planned, answer: &Answer) -> Self {
-        let Planned { tier, key, cost: amount, .. } = *planned;
+        let Planned { tier, role, key, cost: amount, .. } = *planned;
         Self {
             limit: limit.identity.clone(),
             tier,
+            role,
             key,
             home: answer.home,
             amount,
@@ -100,7 +102,7 @@ impl Hold {
         let position = *loaded.by_identity.get(&self.limit)?;
         let limit = &loaded.policy.limits[position as usize];
         let tier = if (self.tier as usize) < limit.tiers.len() { self.tier } else { 0 };
-        Some((limit, Planned::new(position, tier, Role::Own, self.key, self.amount)))
+        Some((limit, Planned::new(position, tier, self.role, self.key, self.amount)))
     }
 
     /// Releases a permit or corrects a charge. `ending` is `None` if nobody reported one.
@@ -109,9 +111,10 @@ impl Hold {
         let Some((limit, planned)) = self.find(&loaded) else { return };
         let reported =
             ending.and_then(|ending| ending.cost).filter(|_| !matches!(limit.cost, Cost::Fixed(_)));
-        let owed = match (&limit.kind, &limit.count, ending) {
-            (Kind::Concurrency(_), ..) => 0,
-            (_, Some(count), Some(ending)) if !ending.is_counted_by(count) => 0,
+        let is_permit = matches!(limit.kind, Kind::Concurrency(_));
+        let owed = match (&limit.count, ending) {
+            _ if is_permit => 0,
+            (Some(count), Some(ending)) if !ending.is_counted_by(count) => 0,
             _ => self.real_cost.or(reported).unwrap_or(self.amount),
         };
         let amendment = match owed.checked_sub(self.amount) {
@@ -119,7 +122,7 @@ impl Hold {
             Some(more) => Amendment::Force(more),
             None => Amendment::Refund { amount: self.amount - owed, receipt: self.receipt },
         };
-        stores.amend(&loaded, &planned, self.home, amendment).await;
+        stores.amend_eventually(&loaded, &planned, self.home, amendment, is_permit).await;
         stores.lines.call_head(self.key);
     }
 
@@ -154,7 +157,6 @@ impl Hold {
 #[must_use = "dropping a ticket releases its permits"]
 pub struct Ticket {
     pub(super) stores: Arc<Stores>,
-    starts: Micros,
     pub(super) open: Mutex<Open>,
 }
 
@@ -163,6 +165,17 @@ pub(super) struct Open {
     pub(super) holds: Vec<Hold>,
     pub(super) watches: Vec<Watch>,
     answer: Option<Ending>,
+    /// When the backend could begin. `None` while it is the client that is being waited for.
+    starts: Option<Micros>,
+}
+
+impl Open {
+    fn sample(&self, ending: Option<Ending>, at: Micros) -> Sample {
+        Sample {
+            latency: at.saturating_sub(self.starts.unwrap_or(at)),
+            failed: ending.and_then(|ending| ending.failed),
+        }
+    }
 }
 
 impl Ticket {
@@ -172,7 +185,10 @@ impl Ticket {
         watches: Vec<Watch>,
         starts: Micros,
     ) -> Self {
-        Self { stores, starts, open: Mutex::new(Open { holds, watches, answer: None }) }
+        Self {
+            stores,
+            open: Mutex::new(Open { holds, watches, answer: None, starts: Some(starts) }),
+        }
     }
 
     pub(super) fn is_spent(&self) -> bool {
@@ -180,11 +196,10 @@ impl Ticket {
         open.holds.is_empty() && open.watches.is_empty()
     }
 
-    fn sample(&self, ending: Option<Ending>, at: Micros) -> Sample {
-        Sample {
-            latency: at.saturating_sub(self.starts),
-            failed: ending.and_then(|ending| ending.failed),
-        }
+    /// Says whether the work is held up by its client, as by an upload. Latency counts from the last
+    /// `false`, and a request that ends while it is `true` says nothing of the backend.
+    pub fn waits_for_client(&self, waits: bool) {
+        self.open.lock().starts = (!waits).then(|| self.stores.clock.now());
     }
 
     /// The backend has begun its response. Breakers and `adapt` take their latency from here, and the
@@ -192,9 +207,8 @@ impl Ticket {
     pub fn answered(&self, ending: Ending) {
         let (mut open, now) = (self.open.lock(), self.stores.clock.now());
         open.answer = Some(ending);
-        open.watches.iter_mut().for_each(|watch| {
-            watch.hear(self.sample(Some(ending), now), &self.stores.reports, now)
-        });
+        let sample = open.sample(Some(ending), now);
+        open.watches.iter_mut().for_each(|watch| watch.hear(sample, &self.stores.reports, now));
     }
 
     /// Takes the real cost for each limit with `settle_from`, from a response's headers or trailers.
@@ -277,11 +291,12 @@ impl Ticket {
         ending: Option<Ending>,
         ended: Micros,
     ) -> impl Future<Output = ()> + Send + use<> {
-        let (Open { holds, watches, .. }, stores) =
-            (std::mem::take(&mut *self.open.lock()), self.stores.clone());
-        watches.into_iter().for_each(|watch| {
-            watch.end(self.sample(ending, ended), &stores.reports, stores.clock.now())
-        });
+        let (open, stores) = (std::mem::take(&mut *self.open.lock()), self.stores.clone());
+        let sample = if open.starts.is_some() { open.sample(ending, ended) } else { NO_SAMPLE };
+        let Open { holds, watches, .. } = open;
+        watches
+            .into_iter()
+            .for_each(|watch| watch.end(sample, &stores.reports, stores.clock.now()));
         async move {
             for hold in holds {
                 hold.close(&stores, ending).await;

@@ -78,7 +78,7 @@ pub(super) fn check_kind(spec: &LimitSpec) -> Result<(), Problem> {
         .overrides
         .iter()
         .flatten()
-        .find(|one| one.unlimited.is_none())
+        .find(|one| one.unlimited.as_ref().is_none_or(|unlimited| !unlimited.value))
         .map(|one| ("overrides", one.span.clone()));
     let of_rates =
         given!(algorithm, burst, slices, timezone, count, settle_from, warm_up, adapt, shards);

@@ -161,6 +161,8 @@ impl Connection {
 
 async fn in_time<T>(work: impl Future<Output = Result<T, Trouble>>) -> Result<T, Trouble> {
     tokio::time::timeout(DIAL_TIMEOUT, work).await.unwrap_or_else(|_| {
-        Err(Trouble::passing("it did not answer; does the URL need rediss://, or redis://?"))
+        Err(Trouble::passing(
+            "it did not answer; if it is up, does the URL need rediss://, or redis://?",
+        ))
     })
 }

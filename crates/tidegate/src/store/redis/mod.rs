@@ -174,6 +174,36 @@ impl RedisStore {
         self.apply(Operation { counter, amount, keep: 0, action }).await
     }
 
+    /// Tries now, and then in the background until Redis is back. One that was sent and never answered
+    /// may have been made, so it is sent again only if it `may_repeat`.
+    pub(crate) async fn amend_eventually(
+        self: &Arc<Self>,
+        counter: Counter,
+        amendment: Amendment,
+        may_repeat: bool,
+    ) {
+        const PAUSE: std::time::Duration = std::time::Duration::from_millis(250);
+        const TRIES_IN_TEN_MINUTES: u32 = 2_400;
+        let store = self.clone();
+        let is_over = move || {
+            let (store, counter) = (store.clone(), counter.clone());
+            async move {
+                store.router.is_up(counter.id.tag)
+                    && (store.amend(counter, amendment).await.is_some() || !may_repeat)
+            }
+        };
+        if !is_over().await {
+            self.detach(async move {
+                for _ in 0..TRIES_IN_TEN_MINUTES {
+                    tokio::time::sleep(PAUSE).await;
+                    if is_over().await {
+                        return;
+                    }
+                }
+            });
+        }
+    }
+
     async fn apply(&self, operation: Operation) -> Option<Outcome> {
         let asked = self.context.clock.now();
         let (operations, readings) = self.decide(smallvec::smallvec![operation]).await.ok()?;

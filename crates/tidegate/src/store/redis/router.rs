@@ -40,11 +40,14 @@ struct Routes {
     lost: Option<Trouble>,
 }
 
+/// Each with the task that runs it.
+type Links = HashMap<Address, (Arc<Link>, AbortHandle)>;
+
 pub(super) struct Router {
     context: Arc<Context>,
     routes: ArcSwap<Routes>,
     /// `None` once the node has left the fleet.
-    links: Mutex<Option<HashMap<Address, (Arc<Link>, AbortHandle)>>>,
+    links: Mutex<Option<Links>>,
 }
 
 impl Router {
@@ -66,6 +69,10 @@ impl Router {
         owners.sort_by_key(Arc::as_ptr);
         owners.dedup_by_key(|link| Arc::as_ptr(link));
         owners
+    }
+
+    pub(super) fn is_up(&self, tag: Tag) -> bool {
+        self.owner(tag).is_some_and(|link| link.trouble().is_none())
     }
 
     /// Why some counters cannot be reached, if any cannot.

@@ -19,7 +19,7 @@ use std::{
 use parking_lot::Mutex;
 use tidegate_core::{Micros, SECOND};
 
-use super::{Ending, Ticket};
+use super::{Ending, Ticket, live::NO_SAMPLE};
 use crate::{Engine, clock::micros};
 
 /// How long a ticket can be settled. Its permits lapse sooner, unless they are renewed.
@@ -106,17 +106,23 @@ impl Desk {
             else {
                 return;
             };
-            let ticket = entry.ticket.clone();
-            let watches = std::mem::take(&mut ticket.open.lock().watches);
-            if !entry.has_lapsed && entry.due <= now && !ticket.open.lock().holds.is_empty() {
+            // Its caller may just never finish tickets, so how long it took says nothing.
+            entry
+                .ticket
+                .open
+                .lock()
+                .watches
+                .iter_mut()
+                .for_each(|watch| watch.leave_flight(NO_SAMPLE, now));
+            if !entry.has_lapsed && entry.due <= now {
                 book.insert(
                     number,
                     Entry { due: entry.due + LEAST_LIFE, has_lapsed: true, ..entry },
                 );
+            } else {
+                drop(book);
+                entry.ticket.waits_for_client(true);
             }
-            drop(book);
-            // Its caller may just never finish tickets, so how long it took says nothing.
-            drop(Ticket::new(ticket.stores.clone(), Vec::new(), watches, Micros::MAX));
         }
     }
 

@@ -8,6 +8,7 @@ use tidegate_core::Micros;
 use super::{Desk, TicketError, hold_of};
 use crate::{
     engine::{
+        plan::Role,
         stores::{Home, Stores},
         work::{Ending, Ticket, ticket::Hold},
     },
@@ -57,6 +58,7 @@ impl StoredHold {
         Some(Hold {
             limit: limit.identity.clone(),
             tier,
+            role: Role::Own,
             key: Default::default(),
             home: Home::Redis(counter),
             amount,
@@ -111,6 +113,9 @@ pub(super) async fn finish(
     ending: Ending,
 ) -> Result<(), TicketError> {
     let redis = redis(stores)?;
+    // A Redis that is stalled runs a command when it wakes, long after we have said that it failed.
+    // Reading first keeps that from taking the record away from the caller's next try.
+    Record::read(redis.get_ticket(number).await.map_err(|_| TicketError::StoreFailed)?.as_deref())?;
     let record = Record::read(
         redis.take_ticket(number).await.map_err(|_| TicketError::StoreFailed)?.as_deref(),
     )?;
