@@ -184,7 +184,14 @@ impl Compiler<'_> {
                 .problems
                 .push(problem.fix("write several as a list, such as `[user, ip]`"));
         }
+        // An input method left on full width, or the end of a sentence that was copied with it.
+        let narrow = |letter| match letter {
+            '！'..='～' => char::from((u32::from(letter) - 0xFEE0) as u8),
+            _ => letter,
+        };
+        let tidied: String = name.trim_end_matches(['.', ';', ':']).chars().map(narrow).collect();
         let meant = match name.split_once('.') {
+            _ if tidied != name && !tidied.is_empty() => Some(tidied),
             Some((family, rest)) => {
                 closest(family, FAMILIES.into_iter()).map(|family| format!("{family}.{rest}"))
             }
