@@ -47,6 +47,11 @@ impl Outcome {
         }))
     }
 
+    /// The same amounts, in a refusal that ends after `wait` whatever this one said.
+    pub fn refused_for(&self, wait: Micros) -> Self {
+        Self::closed_for(wait).with_amounts(self.capacity(), self.remaining())
+    }
+
     fn figures(&self) -> Figures {
         Figures {
             capacity: self.capacity(),

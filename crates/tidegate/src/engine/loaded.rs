@@ -105,6 +105,10 @@ impl Loaded {
         &self.policy.limits[planned.limit as usize]
     }
 
+    pub(super) fn live(&self, planned: &Planned) -> &Arc<Live> {
+        &self.counters[planned.limit as usize].live
+    }
+
     /// A planned charge, as this node would make it by itself.
     #[inline]
     pub(super) fn charge(&self, planned: &Planned) -> Charge<'_> {

@@ -17,10 +17,13 @@ use crate::{
         stores::{Answer, Charged, Home, Stores},
     },
     policy::{limit::Limit, spec::OnStoreError},
-    store::redis::{
-        RedisStore, Undecided,
-        recall::{Prepayment, Recalled},
-        wire::{Action, Block, Counter, Operation, Operations, Readings},
+    store::{
+        memory::Amendment,
+        redis::{
+            RedisStore, Undecided,
+            recall::{Prepayment, Recalled},
+            wire::{Action, Block, Counter, Operation, Operations, Readings},
+        },
     },
 };
 
@@ -94,7 +97,7 @@ impl<'a> Attempt<'a> {
     }
 
     fn limit(&self, part: &Part) -> &Limit {
-        &self.loaded.policy.limits[part.planned.limit as usize]
+        self.loaded.limit(&part.planned)
     }
 
     fn remote(&self, part: &Part) -> Option<&Remote> {
@@ -334,8 +337,7 @@ impl<'a> Attempt<'a> {
                 && outcome.retry() == Some(Retry::Never)
                 && whole.fits(&State::default(), 0, part.planned.cost)
             {
-                outcome = Outcome::closed_for(SECOND)
-                    .with_amounts(outcome.capacity(), outcome.remaining());
+                outcome = outcome.refused_for(SECOND);
             }
             part.outcome = Some(outcome);
         });
@@ -352,23 +354,14 @@ impl<'a> Attempt<'a> {
         let redis = self.redis;
         let refund = |(at, part): (usize, &Part)| {
             let Stage::Charged(counter, receipt) = &part.stage else { return None };
-            let refund = Operation {
-                counter: counter.clone(),
-                amount: part.planned.cost,
-                keep: 0,
-                action: Action::Refund { receipt: *receipt },
-            };
-            Some(async move { (at, redis.decide(smallvec![refund]).await) })
+            let refund = Amendment::Refund { amount: part.planned.cost, receipt: *receipt };
+            let refunding = redis.amend(counter.clone(), refund);
+            Some(async move { (at, refunding.await) })
         };
         let refunds: Vec<_> = self.parts.iter().enumerate().filter_map(refund).collect();
-        for (at, answer) in join_all(refunds).await {
-            self.parts[at].stage = Stage::Settled;
-            for (refund, reading) in
-                answer.iter().flat_map(|(operations, readings)| operations.iter().zip(readings))
-            {
-                self.redis.recall.learn(refund, reading, self.began, false);
-                self.parts[at].outcome = Some(reading.outcome(refund));
-            }
+        for (at, outcome) in join_all(refunds).await {
+            let part = &mut self.parts[at];
+            (part.stage, part.outcome) = (Stage::Settled, outcome.or(part.outcome));
         }
     }
 

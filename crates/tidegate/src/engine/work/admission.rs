@@ -55,6 +55,12 @@ struct Part {
     is_charged: bool,
 }
 
+impl Part {
+    fn ran_out(&self) -> bool {
+        self.answer.is_some_and(|answer| !answer.outcome.fits())
+    }
+}
+
 /// Which parts a try is about.
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
@@ -75,9 +81,9 @@ impl Admission {
         let part = |planned: &Planned| {
             let mut planned = *planned;
             if let Role::Gate(_) = planned.role {
-                let live = &loaded.counters[planned.limit as usize].live;
-                planned.role =
-                    Role::Gate(live.moved(loaded.limit(&planned), &stores.reports, now)?);
+                let moved =
+                    loaded.live(&planned).moved(loaded.limit(&planned), &stores.reports, now)?;
+                planned.role = Role::Gate(moved);
             }
             Some(Part { planned, answer: None, is_charged: false })
         };
@@ -145,8 +151,7 @@ impl Admission {
     }
 
     fn refuses(&self, part: &Part) -> bool {
-        !self.loaded.limit(&part.planned).shadow
-            && part.answer.is_some_and(|answer| !answer.outcome.fits())
+        !self.loaded.limit(&part.planned).shadow && part.ran_out()
     }
 
     fn rank(&self, part: &Part) -> Rank {
@@ -174,11 +179,8 @@ impl Admission {
         let (mut asked, mut behind, mut may_charge) =
             (SmallVec::<[usize; 4]>::new(), SmallVec::<[usize; 1]>::new(), true);
         for at in 0..self.parts.len() {
-            let Planned { key, role, limit: position, .. } = self.parts[at].planned;
-            let (limit, live) = (
-                &loaded.policy.limits[position as usize],
-                &loaded.counters[position as usize].live,
-            );
+            let planned @ Planned { key, role, .. } = self.parts[at].planned;
+            let (limit, live) = (loaded.limit(&planned), loaded.live(&planned));
             let is_permit = self.concurrency(&self.parts[at]).is_some();
             if let Kind::Breaker(settings) = &limit.kind {
                 let refusal = Watch::breaker(live, key, settings, now)
@@ -218,17 +220,15 @@ impl Admission {
             charged = stores.charge(&loaded, &charges, true).await;
         }
         for (nth, (&at, mut answer)) in asked.iter().zip(charged.answers).enumerate() {
+            let (planned, limit) = (&charges[nth], loaded.limit(&charges[nth]));
             if let Some(answer) =
                 answer.as_mut().filter(|answer| behind.contains(&nth) && answer.outcome.fits())
             {
-                answer.outcome = answer
-                    .outcome
-                    .with_wait(self.loaded.limit(&self.parts[at].planned).hold(), true);
+                answer.outcome = answer.outcome.with_wait(limit.hold(), true);
             }
             let fits = answer.is_some_and(|answer| answer.outcome.fits());
-            let Planned { key, limit, .. } = self.parts[at].planned;
-            if !fits && loaded.policy.limits[limit as usize].auto_min().is_some() {
-                loaded.counters[limit as usize].live.with_auto(key, now, |auto| auto.turn_away());
+            if !fits && limit.auto_min().is_some() {
+                loaded.live(planned).with_auto(planned.key, now, |auto| auto.turn_away());
             }
             (self.parts[at].answer, self.parts[at].is_charged) =
                 (answer, charged.is_admitted && fits);
@@ -252,7 +252,7 @@ impl Admission {
             .filter(|part| !self.loaded.limit(&part.planned).shadow)
             .filter_map(|part| Some(part.answer?.outcome.delay()));
         let until = now.saturating_add(delays.max().unwrap_or(0));
-        self.park(None, until, until).await || !self.caller.has_left.load(SeqCst)
+        self.park(None, until, until).await
     }
 
     /// Tries, and waits in line for as long as permits are all that it lacks.
@@ -371,13 +371,8 @@ impl Admission {
             let is_same_key = |part: &&Part| {
                 part.planned.limit == ban.planned.limit && part.planned.role != Role::Strikes
             };
-            let ran_out = before
-                .iter()
-                .rev()
-                .take_while(is_same_key)
-                .any(|part| part.answer.is_some_and(|answer| !answer.outcome.fits()));
             if strikes.planned.role == Role::Strikes
-                && ran_out
+                && before.iter().rev().take_while(is_same_key).any(Part::ran_out)
                 && ban.answer.is_some_and(|answer| answer.outcome.fits())
             {
                 let sentence =
@@ -398,28 +393,23 @@ impl Admission {
             self.denial.or(left),
         );
         decision.store_failed = self.store_failed;
-        for part in
-            self.parts.iter().filter(|_| decision.denial.is_none()).collect::<SmallVec<[_; 4]>>()
-        {
-            match part.answer.map(|answer| answer.outcome) {
-                Some(outcome) if self.concurrency(part).is_some() => {
-                    decision.record(&part.planned, outcome.with_wait(PERMIT_RETRY, !outcome.fits()))
+        if decision.denial.is_some() {
+            return decision;
+        }
+        for part @ Part { planned, answer, .. } in &self.parts {
+            let Some(Answer { outcome, .. }) = *answer else { continue };
+            let outcome = match planned.role {
+                Role::Ban if outcome.fits() => continue,
+                Role::Gate(_) => until_lifted(
+                    outcome,
+                    self.loaded.live(planned).lifts_in(self.loaded.limit(planned), self.decided),
+                ),
+                _ if self.concurrency(part).is_some() => {
+                    outcome.with_wait(PERMIT_RETRY, !outcome.fits())
                 }
-                Some(outcome) if matches!(part.planned.role, Role::Gate(_)) => {
-                    let (limit, live) = (
-                        self.loaded.limit(&part.planned),
-                        &self.loaded.counters[part.planned.limit as usize].live,
-                    );
-                    decision.record(
-                        &part.planned,
-                        until_lifted(outcome, live.lifts_in(limit, self.decided)),
-                    )
-                }
-                Some(outcome) if part.planned.role != Role::Ban || !outcome.fits() => {
-                    decision.record(&part.planned, outcome)
-                }
-                _ => {}
-            }
+                _ => outcome,
+            };
+            decision.record(planned, outcome);
         }
         decision.conclude();
         decision
@@ -434,11 +424,7 @@ impl Admission {
         for Part { planned, .. } in
             charged().filter(|part| self.loaded.limit(&part.planned).auto_min().is_some())
         {
-            watches.push(Watch::auto(
-                &self.loaded.counters[planned.limit as usize].live,
-                planned.key,
-                starts,
-            ));
+            watches.push(Watch::auto(self.loaded.live(planned), planned.key, starts));
         }
         let is_needed = self.settles
             || !watches.is_empty()
@@ -457,8 +443,6 @@ fn until_lifted(outcome: Outcome, lifts_in: Micros) -> Outcome {
     match outcome.retry() {
         None => outcome,
         Some(Retry::After(wait)) if wait <= lifts_in => outcome,
-        Some(_) => {
-            Outcome::closed_for(lifts_in).with_amounts(outcome.capacity(), outcome.remaining())
-        }
+        Some(_) => outcome.refused_for(lifts_in),
     }
 }

@@ -23,10 +23,7 @@ function short.take(rule, value, cost, keep)
   if not entries then
     return
   end
-  local newest, newest_hits = 0, 0
-  if entries > 0 then
-    newest, newest_hits = entry_at(value, entries)
-  end
+  local newest, newest_hits = newest_entry(value, entries)
   local time = max(now, newest)
   local first = first_from(value, entries, time - rule.period + 1)
   for nth = 1, first - 1 do

@@ -22,6 +22,13 @@ local function entry_at(value, nth)
   return unpack_from(">I7I7", value, HEAD + (nth - 1) * ENTRY + 1)
 end
 
+local function newest_entry(value, entries)
+  if entries == 0 then
+    return 0, 0
+  end
+  return entry_at(value, entries)
+end
+
 local function entries_between(value, first, last)
   return first > last and "" or sub(value, HEAD + (first - 1) * ENTRY + 1, HEAD + last * ENTRY)
 end
@@ -84,10 +91,7 @@ function sliding.take(rule, value, cost, keep)
   if not entries then
     return
   end
-  local newest, newest_hits = 0, 0
-  if entries > 0 then
-    newest, newest_hits = entry_at(value, entries)
-  end
+  local newest, newest_hits = newest_entry(value, entries)
   local time = max(now, newest)
   local slice, progress = slice_of(rule, time)
 
