@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used, reason = "a failure here should fail the test")]
 
+mod program;
 mod server;
 mod topology;
 
@@ -11,6 +12,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub use program::{Program, tool};
 pub use server::{Flavour, Redis};
 pub use topology::{Cluster, Sentinels};
 

@@ -1,7 +1,7 @@
 //! One Redis process.
 
 use std::{
-    path::{Path, PathBuf},
+    path::PathBuf,
     process::{Child, Command, Stdio},
 };
 
@@ -12,7 +12,7 @@ use nix::{
 use redis::{FromRedisValue, RedisResult};
 use tempfile::TempDir;
 
-use crate::{free_port, wait_until};
+use crate::{free_port, tool, wait_until};
 
 /// Which server to run. `scripts/test` installs them.
 #[derive(Clone, Copy, Debug)]
@@ -27,7 +27,7 @@ pub enum Flavour {
 
 impl Flavour {
     fn program(self) -> PathBuf {
-        Path::new(env!("CARGO_MANIFEST_DIR")).join("../target/tools").join(match self {
+        tool(match self {
             Self::Redis7 => "redis7/bin/redis-server",
             Self::Redis8 => "redis8/bin/redis-server",
             Self::Valkey => "valkey/bin/valkey-server",

@@ -2,7 +2,10 @@
 
 mod commands;
 mod doors;
+mod draft;
+mod import;
 mod net;
+mod policy_source;
 mod server;
 
 use std::{io, process::ExitCode};
@@ -17,7 +20,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 #[derive(Parser)]
 #[command(name = "tidegate", version, after_help = "New here? Run `tidegate demo`.")]
 enum Command {
-    /// Enforce a policy: the JSON API, forward-auth and, with --upstream, a reverse proxy
+    /// Enforce a policy: the JSON API, forward-auth, Envoy gRPC and, with --upstream, a reverse proxy
     Serve(Box<serve::Args>),
     /// Run a small API behind the proxy, and show what to try
     Demo(demo::Args),
@@ -27,6 +30,9 @@ enum Command {
     Test(test::Args),
     /// Say which limits apply to a request, and why the others do not
     Explain(explain::Args),
+    /// Print a policy that does what the rules of envoyproxy/ratelimit or nginx do
+    #[command(subcommand)]
+    Import(commands::import::Args),
     /// Print the JSON Schema of a policy file, for editors
     Schema,
     /// Print a completion script for a shell
@@ -41,6 +47,7 @@ impl Command {
             Self::Check(args) => check::run(&args, out)?,
             Self::Test(args) => return test::run(&args, out),
             Self::Explain(args) => explain::run(&args, out)?,
+            Self::Import(args) => return commands::import::run(&args, out),
             Self::Schema => writeln!(out, "{}", tidegate::Policy::json_schema())?,
             Self::Completions { shell } => {
                 // The generator panics if it cannot write, as when the pipe is closed.

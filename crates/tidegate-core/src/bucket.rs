@@ -177,6 +177,10 @@ impl BucketOutcome {
         div_floor(held, self.bucket.drops_per_token)
     }
 
+    pub(crate) fn used(&self) -> u64 {
+        div_ceil(self.missing, self.bucket.drops_per_token)
+    }
+
     #[inline]
     pub(crate) fn retry(&self) -> Option<Retry> {
         Some(match self.bucket.ceiling.checked_sub(self.bucket.drops(self.refused?)) {

@@ -26,6 +26,7 @@ pub(crate) struct Figures {
     pub(crate) capacity: u64,
     pub(crate) retry: Option<Retry>,
     pub(crate) remaining: u64,
+    pub(crate) used: u64,
     pub(crate) delay: Micros,
     pub(crate) more_after: Micros,
     pub(crate) reset_after: Micros,
@@ -40,6 +41,7 @@ impl Outcome {
             capacity: 0,
             retry,
             remaining: 0,
+            used: 0,
             delay: 0,
             more_after: wait,
             reset_after: wait,
@@ -57,6 +59,7 @@ impl Outcome {
             capacity: self.capacity(),
             retry: self.retry(),
             remaining: self.remaining(),
+            used: self.used(),
             delay: self.delay(),
             more_after: self.more_after(),
             reset_after: self.reset_after(),
@@ -129,6 +132,14 @@ impl Outcome {
         match &self.0 {
             Answer::Bucket(bucket) => bucket.remaining(),
             Answer::Worked(figures) => figures.remaining,
+        }
+    }
+
+    /// How much is in use, rounded up. Debt counts, so it can be more than the capacity.
+    pub fn used(&self) -> u64 {
+        match &self.0 {
+            Answer::Bucket(bucket) => bucket.used(),
+            Answer::Worked(figures) => figures.used,
         }
     }
 

@@ -55,8 +55,8 @@ pub use store::redis::{RedisError, RedisSettings};
 pub use {
     document::LoadError,
     engine::{
-        Decision, Ending, Engine, EngineBuilder, EngineError, Explanation, LimitExplanation,
-        Pending, Signals, Ticket, TicketError,
+        Call, CallDecision, Decision, Descriptor, DescriptorStatus, Ending, Engine, EngineBuilder,
+        EngineError, Explanation, LimitExplanation, Pending, Signals, Ticket, TicketError,
     },
     policy::Policy,
     request::{Request, RequestError, parse_cost},

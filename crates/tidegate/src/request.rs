@@ -35,6 +35,9 @@ pub enum RequestError {
     /// A gateway asked about a request without saying which.
     #[error("the X-Forwarded-Uri header is missing; the gateway must set it")]
     MissingUri,
+    /// A [`Call`](crate::Call) that Envoy would never make. This says how.
+    #[error("{0}")]
+    BadCall(&'static str),
 }
 
 impl Default for Request<'_> {

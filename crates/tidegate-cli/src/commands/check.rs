@@ -1,28 +1,27 @@
 //! `tidegate check`
 
-use std::{io::Write, path::PathBuf};
-
-use tidegate::Policy;
+use std::io::Write;
 
 use super::counted;
+use crate::policy_source::PolicySource;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// The policy file, YAML or JSON
-    policy: PathBuf,
+    #[command(flatten)]
+    policy: PolicySource,
 }
 
 pub(crate) fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
-    let policy = Policy::load(&args.policy)?;
+    let (policy, warnings) = args.policy.load()?;
     write!(out, "{policy}")?;
     if !policy.caller_attributes().is_empty() {
         let names = policy.caller_attributes().join(", ");
-        writeln!(out, "Only the JSON API and the library can give: {names}.")?;
-        writeln!(out, "For the proxy or a gateway, derive them under `attributes`.\n")?;
+        writeln!(out, "Only the JSON API, the library and Envoy's descriptors can give: {names}.")?;
+        writeln!(out, "For the proxy or forward-auth, derive them under `attributes`.\n")?;
     }
-    for warning in policy.warnings() {
+    for warning in warnings {
         eprintln!("warning: {warning}");
     }
     let limits = counted(policy.limit_names().len(), "limit");
-    Ok(writeln!(out, "{} is valid: {limits}.", args.policy.display())?)
+    Ok(writeln!(out, "{} is valid: {limits}.", args.policy.path.display())?)
 }

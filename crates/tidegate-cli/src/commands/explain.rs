@@ -1,18 +1,19 @@
 //! `tidegate explain`
 
-use std::{io::Write, path::PathBuf};
+use std::io::Write;
 
-use tidegate::{Engine, Policy, Request};
+use tidegate::{Engine, Request};
 
 use super::spoken;
+use crate::policy_source::PolicySource;
 
 #[derive(clap::Args)]
 #[command(
     after_help = "Example:\n  tidegate explain policy.yaml ip=192.0.2.1 path=/search header.x-api-key=k-alice"
 )]
 pub(crate) struct Args {
-    /// The policy file, YAML or JSON
-    policy: PathBuf,
+    #[command(flatten)]
+    policy: PolicySource,
     /// The request's attributes
     #[arg(value_name = "NAME=VALUE", value_parser = attribute)]
     attributes: Vec<(String, String)>,
@@ -28,7 +29,7 @@ fn attribute(text: &str) -> Result<(String, String), &'static str> {
 }
 
 pub(crate) fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
-    let policy = Policy::load(&args.policy)?;
+    let (policy, _) = args.policy.load()?;
     if let Some(keys) = policy.remote_keys().filter(|_| {
         args.attributes.iter().any(|(name, _)| name.eq_ignore_ascii_case("header.authorization"))
     }) {

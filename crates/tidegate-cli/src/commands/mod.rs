@@ -3,6 +3,7 @@
 pub(crate) mod check;
 pub(crate) mod demo;
 pub(crate) mod explain;
+pub(crate) mod import;
 mod redis_args;
 pub(crate) mod serve;
 pub(crate) mod test;

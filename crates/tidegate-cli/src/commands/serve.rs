@@ -1,25 +1,31 @@
 //! `tidegate serve`
 
-use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    net::{Ipv4Addr, SocketAddr},
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, bail};
-use tidegate::{Engine, Policy};
+use tidegate::Engine;
 
 use super::redis_args::RedisTlsArgs;
 use crate::{
     doors::{
         api::{Access, Api},
+        envoy::{Grpc, RateLimitService},
         proxy::{Proxy, ProxySettings},
     },
-    net::{Origin, ServerTls, parse_listen_address},
-    server::{Server, ServerArgs, parse_timeout, start_log},
+    net::{OptionalAddress, Origin, ServerTls, parse_listen_address},
+    policy_source::PolicySource,
+    server::{Http, Server, ServerArgs, parse_timeout, start_log},
 };
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// The policy file, YAML or JSON. Reloaded when it changes, and on SIGHUP
-    #[arg(env = "TIDEGATE_POLICY")]
-    policy: PathBuf,
+    #[command(flatten)]
+    policy: PolicySource,
     #[command(flatten)]
     server: ServerArgs,
     #[command(flatten)]
@@ -52,6 +58,12 @@ struct ApiArgs {
     /// Where to serve /v1/*, /healthz and /readyz. Off loopback it needs --token, --tls-client-ca or --trust-network
     #[arg(long, env = "TIDEGATE_LISTEN", value_name = "ADDRESS", default_value = "127.0.0.1:8080", value_parser = parse_listen_address)]
     listen: SocketAddr,
+    /// Where to serve Envoy's RateLimitService, or `off`. It has the same guards and TLS as --listen [default: 127.0.0.1:8081]
+    #[arg(long, env = "TIDEGATE_GRPC", value_name = "ADDRESS")]
+    grpc: Option<OptionalAddress>,
+    /// Give Envoy only the statuses, and no headers or body for its clients
+    #[arg(long, env = "TIDEGATE_GRPC_BARE", value_parser = clap::builder::BoolishValueParser::new())]
+    grpc_bare: bool,
     /// Callers must send this in X-Tidegate-Token, or as a bearer token. Prefer the variable or a file: flags show in `ps`
     #[arg(long, env = "TIDEGATE_TOKEN", hide_env_values = true)]
     token: Option<String>,
@@ -108,13 +120,16 @@ impl ApiArgs {
         });
         let token = from_file.transpose()?.or_else(|| self.token.clone());
         let access = Access::new(token.as_deref(), self.tls_client_ca.is_some())?;
-        if access.is_open() && !self.listen.ip().to_canonical().is_loopback() && !self.trust_network
+        let mut ports =
+            [Some(self.listen), self.grpc.and_then(|grpc| grpc.0)].into_iter().flatten();
+        if let Some(exposed) = ports.find(|port| !port.ip().to_canonical().is_loopback())
+            && access.is_open()
+            && !self.trust_network
         {
             bail!(
-                "anyone who can reach {} could spend anyone's quota. Set a token (TIDEGATE_TOKEN or \
+                "anyone who can reach {exposed} could spend anyone's quota. Set a token (TIDEGATE_TOKEN or \
                  --token-file), require client certificates (--tls-client-ca), or pass \
-                 --trust-network if only your own services can reach it",
-                self.listen
+                 --trust-network if only your own services can reach it"
             );
         }
         Ok(access)
@@ -125,7 +140,9 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let Args { policy, server: settings, api, proxy, redis } = args;
     start_log();
     let access = api.access()?;
-    let mut engine = Engine::builder(Policy::load(&policy)?).max_memory(settings.max_memory);
+    let (first, warnings) = policy.load()?;
+    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    let mut engine = Engine::builder(first).max_memory(settings.max_memory);
     if let Some(url) = &redis.redis {
         engine = engine.redis(
             redis.tls.settings(url)?.prefix(redis.redis_prefix).timeout(redis.redis_timeout),
@@ -136,8 +153,8 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
 
     let tls = ServerTls::from_flags(api.tls_cert, api.tls_key, api.tls_client_ca)?;
     let lifecycle = server.lifecycle();
-    server.open("--listen", api.listen, tls, || {
-        Api::new(engine.clone(), access.clone(), lifecycle.clone())
+    server.open("--listen", api.listen, tls.clone(), || {
+        Http::new(Api::new(engine.clone(), access.clone(), lifecycle.clone()))
     })?;
 
     if let Some((address, upstream)) = proxy.proxy.zip(proxy.upstream) {
@@ -153,7 +170,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
         });
         let tls = ServerTls::from_flags(proxy.proxy_tls_cert, proxy.proxy_tls_key, None)?;
         server.open("--proxy", address, tls, || {
-            Proxy::new(engine.clone(), settings.clone(), lifecycle.clone())
+            Http::new(Proxy::new(engine.clone(), settings.clone(), lifecycle.clone()))
         })?;
         for name in engine.policy().caller_attributes() {
             tracing::warn!(
@@ -161,6 +178,10 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
             );
         }
     }
+    // Last, so that a port that was asked for wins over this one's default.
+    server.open_optional("--grpc", (api.grpc, (Ipv4Addr::LOCALHOST, 8081).into()), tls, || {
+        Grpc::new(RateLimitService::new(engine.clone(), !api.grpc_bare), access.clone(), &lifecycle)
+    })?;
     server.run(Some(policy));
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! The ways in. A door translates to and from the engine, and holds no limiting logic.
 
 pub(crate) mod api;
+pub(crate) mod envoy;
 pub(crate) mod proxy;
 
 use std::time::Duration;
@@ -11,6 +12,22 @@ use tidegate::{
     Decision, Engine,
     http::{HttpRequest, error_response},
 };
+
+use crate::server::Lifecycle;
+
+/// For a JSON body or a gRPC message.
+const MAX_BODY_BYTES: usize = 1 << 20;
+const BODY_TIMEOUT: Duration = Duration::from_secs(10);
+
+fn why_not_ready(engine: &Engine, lifecycle: &Lifecycle) -> Option<&'static str> {
+    if lifecycle.draining.is_cancelled() {
+        Some("The server is draining.")
+    } else if engine.policy().remote_keys().is_some_and(|keys| !keys.are_loaded()) {
+        Some("The JWKS has not been fetched yet.")
+    } else {
+        None
+    }
+}
 
 /// Rounded up, so that waiting this long is enough.
 pub(crate) fn whole_millis(wait: Duration) -> u64 {

@@ -18,3 +18,16 @@ pub(crate) fn parse_listen_address(text: &str) -> Result<SocketAddr, &'static st
         .or_else(|| text.to_socket_addrs().ok()?.min_by_key(SocketAddr::is_ipv6))
         .ok_or("write an address and a port, such as 127.0.0.1:8080")
 }
+
+/// An address to listen on, or `off`.
+#[derive(Clone, Copy)]
+pub(crate) struct OptionalAddress(pub(crate) Option<SocketAddr>);
+
+impl std::str::FromStr for OptionalAddress {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let address = (!text.eq_ignore_ascii_case("off")).then(|| parse_listen_address(text));
+        address.transpose().map(Self)
+    }
+}

@@ -1,17 +1,7 @@
 //! One client connection, from the TLS handshake to the drain.
 
-use std::{convert::Infallible, error::Error, net::IpAddr, pin::pin, sync::Arc, time::Duration};
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
-use bytes::Bytes;
-use http::{Request, Response};
-use hyper::{
-    body::{Body, Incoming},
-    service::service_fn,
-};
-use hyper_util::{
-    rt::{TokioExecutor, TokioIo, TokioTimer},
-    server::conn::auto,
-};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpStream,
@@ -22,26 +12,29 @@ use tokio_util::sync::CancellationToken;
 use super::Lifecycle;
 use crate::net::{IdleTimeout, ServerTls};
 
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// Also how long an HTTP/1 connection may wait between requests. It is above the 60 seconds for
-/// which nginx and most load balancers keep theirs, so that they close first.
-const HEAD_TIMEOUT: Duration = Duration::from_secs(75);
-const MAX_HEAD_BYTES: usize = 64 << 10;
-const MAX_STREAMS: u32 = 256;
+pub(crate) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+pub(crate) const MAX_HEAD_BYTES: usize = 64 << 10;
+pub(crate) const MAX_STREAMS: u32 = 256;
 /// A client that has only just connected has a request on its way, which a drain should not cut.
 const FIRST_REQUEST_GRACE: Duration = Duration::from_millis(500);
 
-/// What a port answers.
-pub(crate) trait Door: Send + Sync + 'static {
+/// A connection, with or without TLS.
+pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
+
+impl<S: AsyncRead + AsyncWrite + Send + Unpin + 'static> Stream for S {}
+
+/// What is spoken on a port.
+pub(crate) trait Protocol: Send + Sync + 'static {
     /// For the log.
     const NAME: &'static str;
-    type Body: Body<Data = Bytes, Error: Into<Box<dyn Error + Send + Sync>>> + Send + 'static;
 
-    fn answer(
-        &self,
-        request: Request<Incoming>,
+    /// Serves one connection. Once `draining` is ready, it takes no new requests.
+    fn speak(
+        self: &Arc<Self>,
+        stream: impl Stream,
         caller: Caller,
-    ) -> impl Future<Output = Response<Self::Body>> + Send;
+        draining: impl Future<Output = ()> + Send,
+    ) -> impl Future<Output = ()> + Send;
 }
 
 /// The other end of a connection.
@@ -54,31 +47,28 @@ pub(crate) struct Caller {
 }
 
 /// One worker's share of a port.
-pub(super) struct Port<D> {
-    door: D,
+pub(super) struct Port<P> {
+    protocol: Arc<P>,
     tls: Option<Arc<ServerTls>>,
-    http: auto::Builder<TokioExecutor>,
+
     idle_timeout: Duration,
     draining: CancellationToken,
 }
 
-impl<D: Door> Port<D> {
+impl<P: Protocol> Port<P> {
     pub(super) fn new(
-        door: D,
+        protocol: P,
         tls: Option<Arc<ServerTls>>,
         idle_timeout: Duration,
         lifecycle: &Lifecycle,
     ) -> Self {
-        let mut http = auto::Builder::new(TokioExecutor::new());
-        http.http1()
-            .timer(TokioTimer::new())
-            .header_read_timeout(HEAD_TIMEOUT)
-            .max_buf_size(MAX_HEAD_BYTES);
-        http.http2()
-            .max_concurrent_streams(MAX_STREAMS)
-            .max_header_list_size(MAX_HEAD_BYTES as u32);
         // Every connection polls this, so each worker gets a token, and a lock, of its own.
-        Self { door, tls, http, idle_timeout, draining: lifecycle.draining.child_token() }
+        Self {
+            protocol: Arc::new(protocol),
+            tls,
+            idle_timeout,
+            draining: lifecycle.draining.child_token(),
+        }
     }
 
     /// A connection that fails is the client's affair, and a log line each would feed a flood.
@@ -90,40 +80,25 @@ impl<D: Door> Port<D> {
         let mut caller =
             Caller { ip: ip.to_canonical(), uses_tls: self.tls.is_some(), has_certificate: false };
         let Some(tls) = &self.tls else {
-            return self.speak_http(stream, caller).await;
+            return self.speak(stream, caller).await;
         };
         // Boxed, so that plain connections do not carry the room for TLS.
         let secured = Box::pin(async {
             if let Ok(Ok(stream)) = timeout(HANDSHAKE_TIMEOUT, tls.acceptor().accept(stream)).await
             {
                 caller.has_certificate = stream.get_ref().1.peer_certificates().is_some();
-                self.speak_http(stream, caller).await;
+                self.speak(stream, caller).await;
             }
         });
         secured.await;
     }
 
-    async fn speak_http(
-        self: &Arc<Self>,
-        stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-        caller: Caller,
-    ) {
+    async fn speak(&self, stream: impl Stream, caller: Caller) {
         let grace_ends = Instant::now() + FIRST_REQUEST_GRACE;
-        let service = service_fn(|request| {
-            let port = self.clone();
-            async move { Ok::<_, Infallible>(port.door.answer(request, caller).await) }
-        });
-        let mut connection =
-            pin!(self.http.serve_connection_with_upgrades(TokioIo::new(stream), service));
         let draining = async {
             self.draining.cancelled().await;
             sleep_until(grace_ends).await;
         };
-        tokio::select! {
-            biased;
-            _ = connection.as_mut() => return,
-            () = draining => connection.as_mut().graceful_shutdown(),
-        }
-        let _ = connection.await;
+        self.protocol.speak(stream, caller, draining).await;
     }
 }

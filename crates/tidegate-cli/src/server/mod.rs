@@ -1,13 +1,14 @@
 //! The running process: workers, ports, upkeep and shutdown. What a port answers is up to its door.
 
 mod connection;
+mod http;
 mod jwks;
 mod machine;
 mod reload;
 mod watch;
 mod workers;
 
-use std::{net::SocketAddr, num::NonZeroUsize, path::PathBuf, sync::Arc, time::Duration};
+use std::{net::SocketAddr, num::NonZeroUsize, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use tidegate::Engine;
@@ -18,9 +19,15 @@ use tokio::{
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use crate::net::ServerTls;
+use crate::{
+    net::{OptionalAddress, ServerTls},
+    policy_source::PolicySource,
+};
 use connection::Port;
-pub(crate) use connection::{Caller, Door};
+pub(crate) use connection::{
+    Caller, HANDSHAKE_TIMEOUT, MAX_HEAD_BYTES, MAX_STREAMS, Protocol, Stream,
+};
+pub(crate) use http::{Door, Http};
 pub(crate) use jwks::fetch_keys_once;
 use workers::Workers;
 
@@ -106,7 +113,6 @@ impl Server {
         if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
             tracing::warn!("cannot raise the limit on open files: {error}");
         }
-        engine.policy().warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
 
         let runtime = workers::runtime()?;
         // Handlers go in before any port opens, since a signal without one ends the process.
@@ -135,12 +141,12 @@ impl Server {
     }
 
     /// Binds a port, with a door of its own for each worker. It answers once the server runs.
-    pub(crate) fn open<D: Door>(
+    pub(crate) fn open<P: Protocol>(
         &mut self,
         flag: &str,
         address: SocketAddr,
         tls: Option<Arc<ServerTls>>,
-        door: impl Fn() -> D,
+        door: impl Fn() -> P,
     ) -> anyhow::Result<SocketAddr> {
         let _in_runtime = self.runtime.enter();
         let bind = || {
@@ -154,29 +160,50 @@ impl Server {
         let address = listener.local_addr()?;
         tracing::info!(
             "{} is on {}://{address}",
-            D::NAME,
+            P::NAME,
             if tls.is_some() { "https" } else { "http" }
         );
 
         let port = || Arc::new(Port::new(door(), tls.clone(), self.idle_timeout, &self.lifecycle));
         let ports = (0..self.workers.len()).map(|_| port()).collect();
         self.lifecycle.work.spawn(self.workers.clone().accept(listener, ports, self.lifecycle()));
-        self.certificates.extend(tls);
+        let is_new = |tls: &_| !self.certificates.iter().any(|known| Arc::ptr_eq(known, tls));
+        self.certificates.extend(tls.filter(is_new));
         Ok(address)
     }
 
+    /// As [`open`](Self::open), for a port that is on unless it is turned off. A second server on one
+    /// machine goes without it, rather than fail over a port that nobody asked for.
+    pub(crate) fn open_optional<P: Protocol>(
+        &mut self,
+        flag: &str,
+        (given, default): (Option<OptionalAddress>, SocketAddr),
+        tls: Option<Arc<ServerTls>>,
+        door: impl Fn() -> P,
+    ) -> anyhow::Result<Option<SocketAddr>> {
+        match given {
+            Some(OptionalAddress(address)) => {
+                address.map(|address| self.open(flag, address, tls, door)).transpose()
+            }
+            None => {
+                let warn = |error| tracing::warn!("{} is off: {error:#}", P::NAME);
+                Ok(self.open(flag, default, tls, door).map_err(warn).ok())
+            }
+        }
+    }
+
     /// Serves until SIGTERM or SIGINT, then drains.
-    pub(crate) fn run(mut self, policy: Option<PathBuf>) {
+    pub(crate) fn run(mut self, policy: Option<PolicySource>) {
         let Lifecycle { draining, work } = self.lifecycle;
         self.runtime.block_on(async {
-            if let Some(path) = policy {
-                tokio::spawn(reload::follow_policy(self.engine.clone(), path));
+            if let Some(source) = policy {
+                tokio::spawn(reload::follow_policy(self.engine.clone(), source));
             }
             for tls in self.certificates {
                 tokio::spawn(reload::follow_certificate(tls));
             }
             tokio::spawn(machine::report_every_second(self.engine.clone()));
-tokio::spawn(jwks::keep_fresh(self.engine.clone()));
+            tokio::spawn(jwks::keep_fresh(self.engine.clone()));
             let limits = self.engine.policy().limit_names().len();
             tracing::info!(limits, threads = self.workers.len(), nodes = self.engine.nodes(), "serving");
             tokio::spawn(upkeep(self.engine.clone()));
@@ -211,7 +238,7 @@ async fn upkeep(engine: Arc<Engine>) {
             .filter(|limit| said_unheard.insert(limit.clone()))
         {
             tracing::warn!(
-                "`{limit}` does not apply at forward-auth, which never hears how a request ends"
+                "`{limit}` does not apply at forward-auth or over gRPC, as a gateway never says how a request ends"
             );
         }
         for (limit, count) in engine.take_shadow_refusals() {

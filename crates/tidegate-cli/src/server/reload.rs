@@ -1,36 +1,47 @@
 //! Puts changed policies and certificates in force. A bad file leaves the old one there.
 
-use std::{io, path::PathBuf, sync::Arc};
+use std::{io, sync::Arc};
 
-use tidegate::{Engine, Policy};
+use tidegate::{Engine, LoadError, Policy};
 use tokio::task::spawn_blocking;
 
 use super::{
     jwks,
     watch::{Cause, Watch},
 };
-use crate::net::ServerTls;
+use crate::{net::ServerTls, policy_source::PolicySource};
 
-pub(super) async fn follow_policy(engine: Arc<Engine>, path: PathBuf) -> io::Result<()> {
+pub(super) async fn follow_policy(engine: Arc<Engine>, source: PolicySource) -> io::Result<()> {
     let mut watch = Watch::new(engine.policy().files().to_vec())?;
     let mut last_error = None;
     loop {
         let cause = watch.changed().await;
         let loaded = spawn_blocking({
-            let path = path.clone();
-            move || Policy::load(path)
+            let source = source.clone();
+            move || (source.other_files(), source.load())
         });
-        let result = match loaded.await? {
-            Ok(policy) => {
-                watch.follow(policy.files());
+        let (other_files, loaded) = loaded.await?;
+        let mut follow = |files: &[_]| watch.follow(&[files, &other_files].concat());
+        let result = match loaded {
+            Ok((policy, warnings)) => {
+                follow(policy.files());
                 let is_news = cause == Cause::Hangup
                     || last_error.is_some()
                     || policy.version() != engine.policy().version();
-                if is_news { install(&engine, policy).await } else { Ok(()) }
+                if is_news {
+                    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+                    install(&engine, policy).await
+                } else {
+                    Ok(())
+                }
             }
             Err(error) => {
-                watch.follow(error.files());
-                Err(error.to_string())
+                follow(
+                    error
+                        .downcast_ref()
+                        .map_or(std::slice::from_ref(&source.path), LoadError::files),
+                );
+                Err(format!("{error:#}"))
             }
         };
         let error = result.err();
@@ -51,7 +62,7 @@ async fn install(engine: &Engine, policy: Policy) -> Result<(), String> {
     {
         jwks::refresh(keys).await;
     }
-    policy.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+
     for limit in policy.restarts(&current) {
         tracing::warn!(
             "the counters of `{limit}` start fresh, as its kind, algorithm, key, window or shards changed"

@@ -8,7 +8,7 @@ use tokio::{
     runtime::{Builder, Handle, Runtime},
 };
 
-use super::{Door, Lifecycle, connection::Port};
+use super::{Lifecycle, Protocol, connection::Port};
 
 pub(super) fn runtime() -> io::Result<Runtime> {
     Builder::new_current_thread().enable_all().build()
@@ -33,10 +33,10 @@ impl Workers {
     }
 
     /// Deals connections to the workers in turn, until the server drains.
-    pub(super) async fn accept<D: Door>(
+    pub(super) async fn accept<P: Protocol>(
         self: Arc<Self>,
         listener: TcpListener,
-        ports: Vec<Arc<Port<D>>>,
+        ports: Vec<Arc<Port<P>>>,
         lifecycle: Lifecycle,
     ) {
         for (worker, port) in self.0.iter().zip(&ports).cycle() {

@@ -5,9 +5,12 @@
 mod api;
 mod commands;
 mod docs;
+mod envoy;
 mod fleet;
+mod gateways;
 mod jwks;
 mod lifecycle;
+mod nginx;
 mod proxy;
 mod support;
 mod tls;

@@ -120,7 +120,7 @@ impl Window {
                     None => Retry::Never,
                 }),
                 remaining,
-
+                used,
                 more_after: until_used(self.limit.saturating_sub(remaining + 1)),
                 reset_after: until_used(0),
             }

@@ -83,7 +83,8 @@ impl Document {
         &self.path
     }
 
-    pub(crate) fn text(&self) -> &str {
+    /// The text, without a byte order mark.
+    pub fn text(&self) -> &str {
         &self.text
     }
 

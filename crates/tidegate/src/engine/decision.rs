@@ -43,8 +43,11 @@ pub struct Decision {
 
 pub(crate) struct Applied {
     pub(crate) limit: u32,
-    #[cfg_attr(not(feature = "http"), allow(dead_code))]
     pub(crate) tier: u32,
+    /// In a call, the first descriptor to reach this counter.
+    pub(crate) descriptor: u16,
+    /// It is in `quota_mode`, and another such limit speaks for it.
+    is_set_aside: bool,
     pub(crate) outcome: Outcome,
     /// If its rate is below its full value.
     #[cfg_attr(not(feature = "http"), allow(dead_code))]
@@ -53,9 +56,10 @@ pub(crate) struct Applied {
 
 impl Applied {
     /// The greatest decides.
-    fn severity(&self) -> impl Ord + use<> {
+    pub(super) fn severity(&self) -> impl Ord + use<> {
         let retry = self.outcome.retry();
-        (retry, Reverse(if retry.is_some() { 0 } else { self.outcome.remaining() }))
+        let remaining = if retry.is_some() { 0 } else { self.outcome.remaining() };
+        (!self.is_set_aside, retry, Reverse(remaining), Reverse(self.limit))
     }
 }
 
@@ -87,16 +91,16 @@ impl Decision {
         for (planned, answer) in
             charges.iter().zip(&charged.answers).filter(|_| charged.denial.is_none())
         {
-            answer.iter().for_each(|answer| decision.record(planned, answer.outcome));
+            answer.iter().for_each(|answer| decision.record(planned, answer.outcome, false));
         }
         decision.conclude();
         decision
     }
 
-    /// Takes in a counter's outcome. They must come in the order of the file.
+    /// Takes in a counter's outcome. Those of one limit and descriptor must come together.
     #[inline]
-    pub(super) fn record(&mut self, planned: &Planned, mut outcome: Outcome) {
-        let Planned { limit, tier, role, cut, is_ordinary, .. } = *planned;
+    pub(super) fn record(&mut self, planned: &Planned, mut outcome: Outcome, is_set_aside: bool) {
+        let Planned { limit, tier, role, cut, is_ordinary, descriptor, .. } = *planned;
         let own = self.loaded.limit(planned);
         if own.shadow {
             self.loaded.counters[limit as usize]
@@ -109,15 +113,14 @@ impl Decision {
         } else if is_ordinary || cut > 0 {
             // What is kept from this request is not among what remains for it.
             let rule = &own.tiers[tier as usize].rule;
-            let kept =
-                planned.keep(own, || outcome.capacity() + rule.most_at_once() - rule.capacity());
+            let most = outcome.capacity() + rule.most_at_once() - rule.capacity();
             outcome = outcome.with_amounts(
-                outcome.capacity().saturating_sub(cut),
-                outcome.remaining().saturating_sub(kept),
+                outcome.capacity().saturating_sub(planned.cut_from(own, most)),
+                outcome.remaining().saturating_sub(planned.keep(own, || most)),
             );
         }
         let moved = if let Role::Gate(moved) = role { Some(moved) } else { None };
-        self.applied.push(Applied { limit, tier, outcome, moved });
+        self.applied.push(Applied { limit, tier, descriptor, is_set_aside, outcome, moved });
     }
 
     /// The delay has been waited out already.
@@ -133,7 +136,7 @@ impl Decision {
         }
         // A limit that was charged to several counters speaks once, at its worst.
         self.applied.dedup_by(|next, kept| {
-            let same = next.limit == kept.limit;
+            let same = (next.limit, next.descriptor) == (kept.limit, kept.descriptor);
             let rank = |one: &Applied| (one.severity(), one.outcome.delay());
             let capacity = next.outcome.capacity().min(kept.outcome.capacity());
             if same && rank(next) > rank(kept) {
@@ -156,6 +159,17 @@ impl Decision {
 
     pub(crate) fn limit_of(&self, applied: &Applied) -> &Limit {
         &self.loaded.policy.limits[applied.limit as usize]
+    }
+
+    /// The limit that refused because Redis is down.
+    pub(super) fn limit_without_store(&self) -> Option<u32> {
+        let Some(Denial::StoreDown { limit }) = self.denial else { return None };
+        Some(limit as u32)
+    }
+
+    /// Whether its count came with a descriptor, and not from the policy.
+    pub(crate) fn is_descriptors_own(&self, applied: &Applied) -> bool {
+        applied.limit as usize >= self.loaded.policy.written_limits().len()
     }
 
     /// Whether the request may go ahead, after [`delay`](Self::delay).
@@ -222,7 +236,11 @@ impl Decision {
 
     /// How long an allowed request must wait for its turn: the longest of the limits' delays.
     pub fn delay(&self) -> Duration {
-        let delays = self.applied.iter().map(|applied| applied.outcome.delay());
+        let delays = self
+            .applied
+            .iter()
+            .filter(|applied| !applied.is_set_aside)
+            .map(|applied| applied.outcome.delay());
         Duration::from_micros(if self.is_allowed() && self.has_delay {
             delays.max().unwrap_or(0)
         } else {

@@ -54,10 +54,13 @@ impl Engine {
         let settled = denied.map(|matcher| format!("`deny` holds: {matcher}"));
         let settled = settled.or(allowed.map(|matcher| format!("`allow` holds: {matcher}")));
 
-        let mut limits = Vec::new();
-        for (position, limit) in (0..).zip(&policy.limits) {
+        let (mut limits, mut whole) = (Vec::new(), Plan::default());
+        loaded.plan(request, self.stores.clock.now(), &mut whole)?;
+        for (position, limit) in (0..).zip(policy.written_limits()) {
             let (applies, reason) = if settled.is_some() {
                 (false, "skipped".to_owned())
+            } else if let Some(other) = whole.replacer(policy, position) {
+                (false, format!("`{}` replaces it", policy.limits[other as usize].name))
             } else {
                 let mut plan = Plan::default();
                 let standing = loaded.plan_limit(position, request, &views, &mut plan)?;
@@ -88,7 +91,7 @@ fn ignored(policy: &Policy, request: &Request<'_>, now: Micros) -> Vec<String> {
     let reads = |given: &str, attribute: &Attribute| {
         attribute.name == given
             || match attribute.derivation {
-                Derivation::Query(_) => given == "path",
+                Derivation::Query(_) | Derivation::ExactPath => given == "path",
                 Derivation::Cookie(_) => given == "header.cookie",
                 Derivation::Claim(_) => given == "header.authorization",
                 _ => given == "path" && policy.attributes.reads_path,
@@ -137,6 +140,7 @@ fn reason(
         Standing::Excepted => format!("`except` holds: {}", held(&limit.except, views)),
         Standing::Preflight => "a CORS preflight is not charged to keyed limits".to_owned(),
         Standing::Unheard => "it has to hear how the request ends".to_owned(),
+        Standing::Unlimited(_) if limit.is_unlimited => "unlimited".to_owned(),
         Standing::Unlimited(at) => {
             format!("unlimited, as {}", held(&limit.overrides[at].selects, views))
         }
@@ -164,7 +168,7 @@ fn reason(
                 reason += &format!(", as {}", held(&limit.overrides[at].selects, views));
             }
             if limit.needs_the_end() {
-                reason += " (but not at forward-auth, which never hears how a request ends)";
+                reason += " (but not at a gateway, which never says how a request ends)";
             }
             if limit.shadow {
                 reason += " (in shadow)";

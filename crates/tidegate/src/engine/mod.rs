@@ -4,6 +4,7 @@
 //! Then its charges go to the store together, and the outcomes become the [`Decision`].
 
 mod builder;
+mod call;
 pub(crate) mod decision;
 mod explain;
 #[cfg(feature = "redis")]
@@ -24,6 +25,7 @@ use tidegate_core::Micros;
 
 use crate::{MemoryUsage, Policy, Request, RequestError, policy::attributes::Source};
 pub use builder::{EngineBuilder, EngineError};
+pub use call::{Call, CallDecision, Descriptor, DescriptorStatus};
 pub use decision::Decision;
 pub use explain::{Explanation, LimitExplanation};
 use loaded::Loaded;
@@ -95,8 +97,8 @@ impl Engine {
         for (position, (request, plan)) in requests.iter().zip(&mut plans).enumerate() {
             loaded.plan(request, now, plan).map_err(|error| (position, error))?;
         }
-        let charge = |(request, plan)| {
-            self.charge(Guard::from_inner(loaded.clone()), request, plan, now, false)
+        let charge = |(request, plan): (&Request<'_>, _)| {
+            self.charge(Guard::from_inner(loaded.clone()), plan, now, request.hears_end(), false)
         };
         Ok(requests.iter().zip(&plans).map(charge).collect())
     }
@@ -106,16 +108,16 @@ impl Engine {
         let (loaded, now) = (self.stores.current(), self.stores.clock.now());
         let mut plan = Plan::default();
         loaded.plan(source, now, &mut plan)?;
-        Ok(self.charge(loaded, source, &plan, now, true))
+        Ok(self.charge(loaded, &plan, now, source.hears_end(), true))
     }
 
     #[inline]
     fn charge(
         &self,
         loaded: Guard<Arc<Loaded>>,
-        source: &impl Source,
         plan: &Plan,
         now: Micros,
+        hears_end: bool,
         may_queue: bool,
     ) -> Pending {
         let stores = &self.stores;
@@ -128,15 +130,10 @@ impl Engine {
                 stores.clone(),
                 Guard::into_inner(loaded),
                 caller.clone(),
-                &plan.charges,
-                source.settles(),
+                plan,
                 now,
             );
-            return Pending::start(
-                stores,
-                Some(caller),
-                admission.run(source.hears_end(), may_queue),
-            );
+            return Pending::start(stores, Some(caller), admission.run(hears_end, may_queue));
         }
         if loaded.nodes.is_some() && !plan.charges.is_empty() {
             let (shared, loaded, charges) =

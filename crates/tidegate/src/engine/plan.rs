@@ -9,7 +9,7 @@ use super::{Loaded, work::Moved};
 #[cfg(feature = "redis")]
 use crate::store::redis::naming;
 use crate::{
-    RequestError,
+    Policy, RequestError,
     key::Parts,
     policy::{
         attributes::{Source, View, Views, value::Value},
@@ -28,6 +28,30 @@ pub(super) struct Plan {
     pub(super) charges: SmallVec<[Planned; 4]>,
     /// Whether there is more to it than charging rates.
     pub(super) is_work: bool,
+    pub(super) settles: bool,
+    /// The longest delay that the caller can wait out.
+    pub(super) patience: Option<Micros>,
+    /// Whether a limit matched and said `unlimited`.
+    pub(super) is_unlimited: bool,
+    /// The limits that apply, and replace others.
+    pub(super) replacing: Vec<u32>,
+}
+
+impl Plan {
+    /// Which limit takes the place of this one.
+    pub(super) fn replacer(&self, policy: &Policy, limit: u32) -> Option<u32> {
+        let replaces = |other: &u32| policy.limits[*other as usize].replaces.contains(&limit);
+        self.replacing.iter().copied().find(replaces)
+    }
+
+    #[inline]
+    pub(super) fn drop_replaced(&mut self, policy: &Policy) {
+        if !self.replacing.is_empty() {
+            let mut charges = std::mem::take(&mut self.charges);
+            charges.retain(|charge| self.replacer(policy, charge.limit).is_none());
+            self.charges = charges;
+        }
+    }
 }
 
 /// A refusal that no counter had a part in.
@@ -58,8 +82,13 @@ pub(super) struct Planned {
     pub(super) role: Role,
     /// It may not use its limit's reserve.
     pub(super) is_ordinary: bool,
-    /// How far `concurrency: auto` stands below its maximum.
+    /// How far `concurrency: auto`, or a descriptor's own limit, stands below its counter's capacity.
     pub(super) cut: u64,
+    /// In a call, the first descriptor to reach this counter.
+    pub(super) descriptor: u16,
+    /// There is no time left to ask Redis.
+    #[cfg_attr(not(feature = "redis"), allow(dead_code))]
+    pub(super) is_offline: bool,
 }
 
 /// Which of a key's counters a charge is to.
@@ -86,6 +115,8 @@ impl Planned {
             role,
             is_ordinary: false,
             cut: 0,
+            descriptor: 0,
+            is_offline: false,
         }
     }
 
@@ -102,18 +133,33 @@ impl Planned {
     /// How much of a counter that admits `most` at once this request must leave alone.
     #[inline]
     pub(super) fn keep(&self, limit: &Limit, most: impl FnOnce() -> u64) -> u64 {
-        let Some(reserve) = limit.reserve.as_ref().filter(|_| self.is_ordinary) else {
-            return self.cut;
-        };
-        let all = most().saturating_sub(self.cut);
+        let reserve = limit.reserve.as_ref().filter(|_| self.is_ordinary);
+        if reserve.is_none() && self.cut == 0 {
+            return 0;
+        }
+        let most = most();
+        let cut = self.cut_from(limit, most);
+        let Some(reserve) = reserve else { return cut };
+        let all = most - cut;
         let reserved = (u128::from(all) * u128::from(reserve.share)).div_ceil(WHOLE.into()) as u64;
         // Rounding up must not shut everyone else out.
-        self.cut + reserved.min(all.saturating_sub(u64::from(reserve.share < WHOLE)))
+        cut + reserved.min(all.saturating_sub(u64::from(reserve.share < WHOLE)))
     }
 
-    /// Two readings reach one counter, which is charged once, on the harder terms.
+    /// The cut, from a counter that may be only this node's share of the whole.
+    pub(super) fn cut_from(&self, limit: &Limit, most: u64) -> u64 {
+        if self.cut == 0 {
+            return 0;
+        }
+        let whole = limit.tiers[self.tier as usize].rule.most_at_once();
+        let left = whole.saturating_sub(self.cut);
+        let share = (u128::from(left) * u128::from(most)).div_ceil(whole.max(1).into()) as u64;
+        most.saturating_sub(share)
+    }
+
+    /// Two readings, or two descriptors, reach one counter, which is charged once, on the harder terms.
     #[cold]
-    fn tighten(&mut self, other: &Self, limit: &Limit) {
+    pub(super) fn tighten(&mut self, other: &Self, limit: &Limit) {
         let generosity = |tier: u32| {
             let Tier { quota, rule } = &limit.tiers[tier as usize];
             let (count, seconds) = quota.rate.per_whole_seconds();
@@ -124,6 +170,7 @@ impl Planned {
         }
         self.cost = self.cost.max(other.cost);
         self.is_ordinary |= other.is_ordinary;
+        self.cut = self.cut.max(other.cut);
     }
 }
 
@@ -152,12 +199,31 @@ impl Loaded {
         now: Micros,
         plan: &mut Plan,
     ) -> Result<(), RequestError> {
+        self.plan_unreplaced(source, None, now, plan)?;
+        plan.drop_replaced(&self.policy);
+        plan.settles = source.settles() && plan.denial.is_none();
+        plan.is_work |= plan.settles;
+        Ok(())
+    }
+
+    /// `instead` is a charge that stands in for the policy's limits, though not for `deny` and `allow`.
+    #[inline]
+    pub(super) fn plan_unreplaced(
+        &self,
+        source: &impl Source,
+        instead: Option<Planned>,
+        now: Micros,
+        plan: &mut Plan,
+    ) -> Result<(), RequestError> {
         let policy = &self.policy;
         let mut views = Views::new();
         policy.attributes.resolve(source, now, &mut views)?;
         if views.iter().any(|view| policy.deny.find(view).is_some()) {
             plan.denial = Some(Denial::Listed);
-        } else if !policy.allow.holds_for_all(&views) {
+        } else if policy.allow.holds_for_all(&views) {
+        } else if let Some(charge) = instead {
+            plan.charges.push(charge);
+        } else {
             for &limit in policy.index.candidates(&views, &mut Candidates::new()) {
                 if let Standing::Denies(part) = self.plan_limit(limit, source, &views, plan)? {
                     plan.denial = Some(Denial::MissingKey { limit: limit as usize, part });
@@ -167,7 +233,6 @@ impl Loaded {
                 }
             }
         }
-        plan.is_work |= source.settles() && plan.denial.is_none();
         Ok(())
     }
 
@@ -225,7 +290,7 @@ impl Loaded {
                 cost => cost?,
             };
             standing = Standing::Applies(special);
-            plan.is_work |= limit.holds_until_the_end() || limit.moves() || limit.ban.is_some();
+            plan.is_work |= limit.is_more_than_a_rate();
             let mut add = |role, mark: Option<u64>, cost| {
                 // What follows the key tells its counters apart. These bytes name keys in Redis.
                 let length = key.0.len();
@@ -252,11 +317,27 @@ impl Loaded {
                 add(Role::Strikes, Some(PAST_ANY_TIER + 2), 1);
             }
         }
+        let has_a_say = matches!(standing, Standing::Applies(_) | Standing::Unlimited(_));
+        plan.is_unlimited |= matches!(standing, Standing::Unlimited(_)) && !limit.shadow;
+        // Replacing works in the caller's favour, so it must hold however the request is read.
+        if has_a_say
+            && !limit.replaces.is_empty()
+            && views.iter().all(|view| selected(&view) && limit.except.find(view).is_none())
+        {
+            plan.replacing.push(position);
+        }
         Ok(standing)
     }
 
     #[inline]
-    fn planned(&self, limit: u32, tier: usize, role: Role, key: &[u8], cost: u64) -> Planned {
+    pub(super) fn planned(
+        &self,
+        limit: u32,
+        tier: usize,
+        role: Role,
+        key: &[u8],
+        cost: u64,
+    ) -> Planned {
         let counters = &self.counters[limit as usize];
         Planned {
             #[cfg(feature = "redis")]

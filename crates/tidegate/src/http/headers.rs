@@ -1,8 +1,9 @@
 //! The rate-limit headers. The `RateLimit` fields are still a draft, and are spelt only here.
 
-use bytes::{BufMut, Bytes, BytesMut};
+use bytes::{BufMut, BytesMut};
 use http::{HeaderMap, HeaderName, HeaderValue, header};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+use smallvec::SmallVec;
 use tidegate_core::{Micros, Retry, SECOND};
 
 use crate::{
@@ -52,23 +53,26 @@ fn rate_policy(name: &str, tier: &Tier, (times, over): (u64, u64)) -> String {
     format!("{name};q={};w={seconds}", in_force.clamp(count.min(1), LARGEST))
 }
 
-/// Writes header values one after another into a single allocation.
-struct Values(BytesMut);
+/// One header's value, as it is being written.
+#[derive(Default)]
+struct Value(SmallVec<[u8; 256]>);
 
-impl Values {
+impl Value {
+    #[inline]
     fn text(&mut self, text: &str) -> &mut Self {
-        self.0.put_slice(text.as_bytes());
+        self.0.extend_from_slice(text.as_bytes());
         self
     }
 
+    #[inline]
     fn number(&mut self, number: u64) -> &mut Self {
         self.text(itoa::Buffer::new().format(number))
     }
 
-    fn finish(&mut self) -> HeaderValue {
-        let written: Bytes = self.0.split().freeze();
-        // Only visible ASCII is ever written.
-        HeaderValue::from_maybe_shared(written).unwrap_or(HeaderValue::from_static(""))
+    #[inline]
+    fn finish(&mut self, name: HeaderName, emit: &mut impl FnMut(HeaderName, &[u8])) {
+        emit(name, &self.0);
+        self.0.clear();
     }
 }
 
@@ -83,59 +87,82 @@ impl Decision {
     /// Limits that a backend has already reported in `headers` are never loosened: its lists are
     /// added to, and its `X-RateLimit-*` stay if they leave less remaining.
     pub fn write_headers(&self, headers: &mut HeaderMap) {
-        // A breaker has no amounts to report.
-        let has_amounts = |applied: &&Applied| !self.limit_of(applied).tiers.is_empty();
-        let Some(deciding) = self.deciding().filter(has_amounts) else {
-            return headers.extend(
-                self.retry_after()
-                    .map(|wait| (header::RETRY_AFTER, whole_seconds(micros(wait)).into())),
-            );
-        };
-        let (outcome, labels) = (&deciding.outcome, &self.loaded.labels);
-        let remaining = outcome.remaining();
-        let mut values = Values(BytesMut::with_capacity(256));
-        headers.reserve(8);
-
+        let Some(remaining) = self.remaining().or(self.retry_after().map(|_| 0)) else { return };
         let theirs =
             headers.get(REMAINING).and_then(|value| value.to_str().ok()?.parse::<u64>().ok());
-        if theirs.is_none_or(|theirs| remaining <= theirs) {
-            let reset = whole_seconds(self.now.saturating_add(outcome.reset_after()));
-            headers.insert(LIMIT, values.number(outcome.capacity()).finish());
-            headers.insert(REMAINING, values.number(remaining).finish());
-            headers.insert(RESET, values.number(reset).finish());
+        let keeps_theirs = theirs.is_some_and(|theirs| theirs < remaining);
+        // The values share one allocation.
+        let mut values = BytesMut::with_capacity(256);
+        headers.reserve(8);
+        self.each_header(|name, value| {
+            values.put_slice(value);
+            // Only visible ASCII is ever written.
+            let Ok(value) = HeaderValue::from_maybe_shared(values.split().freeze()) else { return };
+            if name == POLICY || name == STANDING {
+                headers.append(name, value);
+            } else if !keeps_theirs || name == header::RETRY_AFTER {
+                headers.insert(name, value);
+            }
+        });
+        if headers.contains_key(header::ACCESS_CONTROL_ALLOW_ORIGIN) {
+            headers.append(header::ACCESS_CONTROL_EXPOSE_HEADERS, EXPOSED);
         }
+    }
 
-        let mut more_after = outcome.more_after();
-        if let Some(Retry::After(wait)) = outcome.retry() {
-            headers.insert(header::RETRY_AFTER, values.number(whole_seconds(wait)).finish());
-            // A place in a queue comes free before a token does.
-            more_after = more_after.min(wait);
+    /// Hands over each of those headers, for a response that is not a `HeaderMap`.
+    #[inline]
+    pub fn each_header(&self, mut emit: impl FnMut(HeaderName, &[u8])) {
+        let (mut value, emit) = (Value::default(), &mut emit);
+        if let Some(wait) = self.retry_after() {
+            value.number(whole_seconds(micros(wait))).finish(header::RETRY_AFTER, emit);
         }
+        // A breaker has no amounts to report.
+        let has_amounts = |applied: &&Applied| !self.limit_of(applied).tiers.is_empty();
+        let Some(deciding) = self.deciding().filter(has_amounts) else { return };
+        let (outcome, labels) = (&deciding.outcome, &self.loaded.labels);
+        let remaining = outcome.remaining();
+        value.number(outcome.capacity()).finish(LIMIT, emit);
+        value.number(remaining).finish(REMAINING, emit);
+        value
+            .number(whole_seconds(self.now.saturating_add(outcome.reset_after())))
+            .finish(RESET, emit);
 
-        for (nth, applied) in self.applied.iter().filter(has_amounts).enumerate() {
+        for (nth, applied) in self.applied.iter().enumerate().filter(|(_, one)| has_amounts(one)) {
+            // Several descriptors may have reached one limit.
+            if applied.descriptor > 0
+                && self.applied[..nth].iter().any(|earlier| earlier.limit == applied.limit)
+            {
+                continue;
+            }
             let (limit, label, tier) =
                 (self.limit_of(applied), &labels[applied.limit as usize], applied.tier as usize);
-            values.text(if nth > 0 { ", " } else { "" });
+            value.text(if value.0.is_empty() { "" } else { ", " });
             match applied.moved {
-                Some(moved) => values.text(&rate_policy(
-                    &label.name,
-                    &limit.tiers[tier],
-                    moved.fraction(limit),
-                )),
-                None if limit.auto_min().is_some() => values
+                Some(moved) => {
+                    value.text(&rate_policy(&label.name, &limit.tiers[tier], moved.fraction(limit)))
+                }
+                None if limit.auto_min().is_some() => value
                     .text(&label.name)
                     .text(";q=")
                     .number(applied.outcome.capacity())
                     .text(";qu=\"concurrent-requests\""),
-                None => values.text(&label.policies[tier]),
+                None if self.is_descriptors_own(applied) => value
+                    .text(&label.name)
+                    .text(";q=")
+                    .number(applied.outcome.capacity())
+                    .text(";w=")
+                    .number(whole_seconds(limit.tiers[tier].quota.rate.period())),
+                None => value.text(&label.policies[tier]),
             };
         }
-        headers.append(POLICY, values.finish());
-        values.text(&labels[deciding.limit as usize].name).text(";r=").number(remaining);
-        headers.append(STANDING, values.text(";t=").number(whole_seconds(more_after)).finish());
+        value.finish(POLICY, emit);
 
-        if headers.contains_key(header::ACCESS_CONTROL_ALLOW_ORIGIN) {
-            headers.append(header::ACCESS_CONTROL_EXPOSE_HEADERS, EXPOSED);
-        }
+        let more_after = match outcome.retry() {
+            // A place in a queue comes free before a token does.
+            Some(Retry::After(wait)) => outcome.more_after().min(wait),
+            _ => outcome.more_after(),
+        };
+        value.text(&labels[deciding.limit as usize].name).text(";r=").number(remaining);
+        value.text(";t=").number(whole_seconds(more_after)).finish(STANDING, emit);
     }
 }

@@ -31,6 +31,28 @@ pub fn error_response(status: StatusCode, message: &str) -> Response<Bytes> {
 }
 
 impl Decision {
+    /// The whole response that a gateway should send a refused client. It would read a 2xx fallback as
+    /// leave to pass the request on, and so gets the usual refusal instead.
+    pub fn refusal_for_gateway(&self) -> Response<Bytes> {
+        self.refusal(self.fallback(true))
+    }
+
+    fn fallback(&self, is_for_gateway: bool) -> Option<&Fallback> {
+        let fallback = self.deciding_limit().filter(|_| self.status() != 403)?.fallback.as_ref()?;
+        let reads_as_allowed = is_for_gateway && fallback.status.is_some_and(|status| status < 300);
+        (!reads_as_allowed).then_some(fallback)
+    }
+
+    fn refusal(&self, fallback: Option<&Fallback>) -> Response<Bytes> {
+        let status = fallback.and_then(|fallback| fallback.status).unwrap_or(self.status());
+        let status = StatusCode::from_u16(status).unwrap_or(StatusCode::TOO_MANY_REQUESTS);
+        let mut response = error_response(status, &self.message());
+        self.write_headers(response.headers_mut());
+        response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+        fallback.into_iter().for_each(|fallback| apply(fallback, &mut response));
+        response
+    }
+
     /// Why the request was refused, in a sentence for the client.
     pub fn message(&self) -> String {
         match (self.status(), self.retry_after(), self.missing_attribute()) {
@@ -58,26 +80,13 @@ impl Decision {
 impl HttpRequest<'_> {
     /// The whole response for a `decision` that refused this request, or its limit's `fallback`.
     pub fn refusal(&self, decision: &Decision) -> Response<Bytes> {
-        let fallback = decision
-            .deciding_limit()
-            .filter(|_| decision.status() != 403)
-            .and_then(|limit| limit.fallback.as_ref());
-        // A gateway would read success as leave to pass the request on.
-        let reads_as_allowed = |fallback: &Fallback| {
-            self.is_from_gateway() && fallback.status.is_some_and(|status| status < 300)
-        };
-        let fallback = fallback.filter(|fallback| !reads_as_allowed(fallback) && !self.is_grpc());
-
-        let status = fallback.and_then(|fallback| fallback.status).unwrap_or(decision.status());
-        let status = StatusCode::from_u16(status).unwrap_or(StatusCode::TOO_MANY_REQUESTS);
-        let mut response = error_response(status, &decision.message());
-        decision.write_headers(response.headers_mut());
-        response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
-        self.let_the_page_read(&mut response);
-        match fallback {
-            Some(fallback) => apply(fallback, &mut response),
-            None if self.is_grpc() && !self.is_from_gateway() => into_grpc(decision, &mut response),
-            None => {}
+        let fallback = decision.fallback(self.is_from_gateway()).filter(|_| !self.is_grpc());
+        let mut response = decision.refusal(fallback);
+        if !response.headers().contains_key(header::ACCESS_CONTROL_ALLOW_ORIGIN) {
+            self.let_the_page_read(&mut response);
+        }
+        if self.is_grpc() && !self.is_from_gateway() {
+            into_grpc(decision, &mut response);
         }
         response
     }

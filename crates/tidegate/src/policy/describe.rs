@@ -8,6 +8,7 @@ use super::{
     Policy,
     attributes::Derivation,
     limit::{Ban, Concurrency, Cost, Count, Kind, Limit, Sharing, Tier},
+    matching::list_some,
     spec::{OnMissing, OnStoreError, SyncMode},
 };
 
@@ -33,7 +34,7 @@ impl fmt::Display for Policy {
         if !self.allow.is_empty() {
             writeln!(out, "allow\n  No limit applies when {}.\n", self.allow)?;
         }
-        for limit in &self.limits {
+        for limit in self.written_limits() {
             writeln!(out, "{}", limit.name)?;
             for sentence in self.sentences(limit) {
                 writeln!(out, "  {sentence}.")?;
@@ -52,12 +53,23 @@ impl Policy {
             [one] => format!("Each {one} gets"),
             _ => format!("Each combination of {} gets", key.join(" and ")),
         };
-        let mut sentences = vec![format!("{who} {}", limit.allowance(0))];
+        let mut sentences = vec![if limit.is_unlimited {
+            "Unlimited".to_owned()
+        } else {
+            format!("{who} {}", limit.allowance(0))
+        }];
         if !limit.selects.is_empty() {
             sentences.push(format!("Applies when {}", limit.selects));
         }
         if !limit.except.is_empty() {
             sentences.push(format!("Does not apply when {}", limit.except));
+        }
+        if !limit.replaces.is_empty() {
+            let names = limit.replaces.iter().map(|&at| self.limits[at as usize].name.clone());
+            sentences.push(format!("Takes the place of {}", list_some(names, " and ")));
+        }
+        if limit.is_unlimited {
+            return sentences;
         }
         sentences.extend(limit.overrides.iter().map(|special| match special.tier {
             Some(tier) => format!("When {}: {}", special.selects, limit.allowance(tier)),
@@ -219,12 +231,16 @@ impl Limit {
                     strikes.rule.capacity() + 1
                 )
             }),
+            self.quota_mode
+                .then(|| "Refuses only if every limit in quota mode is used up".to_owned()),
+            self.charge_refused
+                .then(|| "Is charged for refused requests too, even into debt".to_owned()),
             self.warm_up.map(|length| {
                 format!("Starts at a third of that, and rises to all of it in {}", spoken(length))
             }),
             adapt,
             self.needs_the_end().then(|| {
-                "Does not apply at forward-auth, which never hears how a request ends".to_owned()
+                "Does not apply at a gateway, which never says how a request ends".to_owned()
             }),
         ];
         sentences.into_iter().flatten()

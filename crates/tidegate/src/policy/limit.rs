@@ -43,6 +43,12 @@ pub(crate) struct Limit {
     pub(crate) ban: Option<Ban>,
     pub(crate) warm_up: Option<Micros>,
     pub(crate) adapt: Option<Adapt>,
+    /// Positions of the limits that do not apply when this one does.
+    pub(crate) replaces: Vec<u32>,
+    pub(crate) quota_mode: bool,
+    pub(crate) charge_refused: bool,
+    /// `rate: unlimited`. It has one override, which holds for every request.
+    pub(crate) is_unlimited: bool,
 }
 
 impl Limit {
@@ -67,6 +73,16 @@ impl Limit {
     #[inline]
     pub(crate) fn holds_until_the_end(&self) -> bool {
         self.needs_the_end() || self.settle_from.is_some()
+    }
+
+    /// Whether charging its counters along with the others is not all there is to it.
+    #[inline]
+    pub(crate) fn is_more_than_a_rate(&self) -> bool {
+        self.holds_until_the_end()
+            || self.moves()
+            || self.ban.is_some()
+            || self.quota_mode
+            || self.charge_refused
     }
 
     #[inline]

@@ -32,7 +32,10 @@ pub struct Policy {
     pub(crate) attributes: attributes::Attributes,
     pub(crate) deny: matching::AnyOf,
     pub(crate) allow: matching::AnyOf,
+    /// Those of the file, and then one for each of [`Self::DESCRIPTOR_PERIODS`].
     pub(crate) limits: Vec<limit::Limit>,
+    /// Whose descriptors may bring a limit of their own. `None`: every domain's.
+    pub(crate) descriptor_limits: Option<Vec<String>>,
     /// Over the limits' `match`.
     pub(crate) index: matching::Index,
     caller_attributes: Vec<String>,
@@ -42,6 +45,14 @@ pub struct Policy {
 }
 
 impl Policy {
+    /// The periods, in seconds, of the limit that a descriptor may bring.
+    pub(crate) const DESCRIPTOR_PERIODS: [u64; 6] =
+        [1, 60, 3_600, 86_400, 30 * 86_400, 365 * 86_400];
+
+    pub(crate) fn written_limits(&self) -> &[limit::Limit] {
+        &self.limits[..self.limits.len() - Self::DESCRIPTOR_PERIODS.len()]
+    }
+
     /// Reads a YAML or JSON file, and the tables and keys that it names.
     pub fn load(path: impl AsRef<Path>) -> Result<Self, LoadError> {
         Self::from_document(&Document::read(path.as_ref())?)
@@ -67,17 +78,17 @@ impl Policy {
 
     /// The limits' names, in the order of the file.
     pub fn limit_names(&self) -> impl ExactSizeIterator<Item = &str> {
-        self.limits.iter().map(|limit| limit.name.as_str())
+        self.written_limits().iter().map(|limit| limit.name.as_str())
     }
 
     /// The limits of `old` that this policy keeps by name, but with counters that start fresh.
     pub fn restarts<'a>(&'a self, old: &'a Self) -> impl Iterator<Item = &'a str> {
         let before: foldhash::HashMap<_, _> =
-            old.limits.iter().map(|limit| (&limit.name, &limit.identity)).collect();
+            old.written_limits().iter().map(|limit| (&limit.name, &limit.identity)).collect();
         let changed = move |limit: &&limit::Limit| {
             before.get(&limit.name).is_some_and(|old| **old != limit.identity)
         };
-        self.limits.iter().filter(changed).map(|limit| limit.name.as_str())
+        self.written_limits().iter().filter(changed).map(|limit| limit.name.as_str())
     }
 
     /// Things that are allowed but probably not meant, one line each.

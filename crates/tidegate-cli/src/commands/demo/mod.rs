@@ -18,7 +18,7 @@ use crate::{
         proxy::{Proxy, ProxySettings},
     },
     net::{Origin, parse_listen_address},
-    server::{Server, ServerArgs, start_log},
+    server::{Http, Server, ServerArgs, start_log},
 };
 
 const POLICY: &str = include_str!("../../../helloworld.yaml");
@@ -47,22 +47,24 @@ pub(crate) fn run(args: Args, out: &mut impl Write) -> anyhow::Result<()> {
         Some(path) => Policy::load(path)?,
         None => Policy::from_document(&Document::new("helloworld.yaml", POLICY))?,
     };
+    policy.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
     let engine = Arc::new(Engine::builder(policy).max_memory(args.server.max_memory).build()?);
     let mut server = Server::start(&args.server, engine.clone())?;
     let lifecycle = server.lifecycle();
 
     let hello = backend::HelloWorld::new();
     let backend =
-        server
-            .open("the demo's backend", (Ipv4Addr::LOCALHOST, 0).into(), None, || hello.clone())?;
+        server.open("the demo's backend", (Ipv4Addr::LOCALHOST, 0).into(), None, || {
+            Http::new(hello.clone())
+        })?;
     let patience = Duration::from_secs(30);
     let upstream = Origin::of_upstream(&format!("http://{backend}"), None, patience)?;
     let settings = Arc::new(ProxySettings { upstream, host: None, answer_timeout: patience });
     let proxy = server.open("--proxy", args.proxy, None, || {
-        Proxy::new(engine.clone(), settings.clone(), lifecycle.clone())
+        Http::new(Proxy::new(engine.clone(), settings.clone(), lifecycle.clone()))
     })?;
     let api = server.open("--listen", args.listen, None, || {
-        Api::new(engine.clone(), Access::default(), lifecycle.clone())
+        Http::new(Api::new(engine.clone(), Access::default(), lifecycle.clone()))
     })?;
 
     write!(
@@ -97,6 +99,6 @@ pub(crate) fn run(args: Args, out: &mut impl Write) -> anyhow::Result<()> {
   curl -d '{{"attributes": {{"user": "bob"}}, "cost": 10}}' http://{api}/v1/check
 "#
     )?;
-    server.run(args.policy);
+    server.run(args.policy.map(Into::into));
     Ok(())
 }

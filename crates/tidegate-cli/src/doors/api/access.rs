@@ -33,15 +33,19 @@ impl Access {
         self.token.is_none() && !self.needs_certificate
     }
 
-    pub(super) fn refusal(&self, headers: &HeaderMap, caller: Caller) -> Option<Response<Bytes>> {
-        let message = if self.needs_certificate && !caller.has_certificate {
-            "Connect with a client certificate."
+    /// What the caller has failed to show.
+    pub(crate) fn lack(&self, headers: &HeaderMap, caller: Caller) -> Option<&'static str> {
+        if self.needs_certificate && !caller.has_certificate {
+            Some("Connect with a client certificate.")
         } else if self.token.as_ref().is_some_and(|token| !carries(headers, token)) {
-            "Send the server's token in X-Tidegate-Token, or as a bearer token."
+            Some("Send the server's token in X-Tidegate-Token, or as a bearer token.")
         } else {
-            return None;
-        };
-        let mut response = error_response(StatusCode::UNAUTHORIZED, message);
+            None
+        }
+    }
+
+    pub(crate) fn refusal(&self, headers: &HeaderMap, caller: Caller) -> Option<Response<Bytes>> {
+        let mut response = error_response(StatusCode::UNAUTHORIZED, self.lack(headers, caller)?);
         response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
         Some(response)
     }

@@ -37,6 +37,8 @@ pub(super) async fn answer(
             let names_a_request =
                 head.headers.get("x-forwarded-uri").is_some_and(|uri| !uri.is_empty());
             if gateway == Gateway::Nginx && names_a_request {
+                let meant = refusal.status().as_u16().into();
+                refusal.headers_mut().insert("x-tidegate-status", meant);
                 *refusal.status_mut() = StatusCode::FORBIDDEN;
                 *refusal.body_mut() = Bytes::new();
                 refusal.headers_mut().remove(header::CONTENT_TYPE);

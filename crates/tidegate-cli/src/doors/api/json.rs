@@ -1,7 +1,5 @@
 //! JSON bodies, in and out.
 
-use std::time::Duration;
-
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, header};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
@@ -9,10 +7,11 @@ use hyper::body::{Body, Incoming};
 use serde::{Deserialize, Serialize};
 use tidegate::http::error_response;
 
-const MAX_BODY_BYTES: usize = 1 << 20;
-const BODY_TIMEOUT: Duration = Duration::from_secs(10);
+use crate::doors::{BODY_TIMEOUT, MAX_BODY_BYTES};
 
-pub(super) async fn read_body(request: Request<Incoming>) -> Result<Bytes, Response<Bytes>> {
+pub(in crate::doors) async fn read_body(
+    request: Request<Incoming>,
+) -> Result<Bytes, Response<Bytes>> {
     let (head, body) = request.into_parts();
     // A browser lets any page post a form or plain text to loopback, but asks us first about JSON.
     let is_json = |media_type: &HeaderValue| media_type.as_bytes().starts_with(b"application/json");
@@ -38,7 +37,7 @@ pub(super) async fn read_body(request: Request<Incoming>) -> Result<Bytes, Respo
 }
 
 /// The error is for the caller, and names the cause.
-pub(super) fn parse<'a, T: Deserialize<'a>>(body: &'a [u8]) -> Result<T, String> {
+pub(in crate::doors) fn parse<'a, T: Deserialize<'a>>(body: &'a [u8]) -> Result<T, String> {
     let text = str::from_utf8(body).map_err(|_| "The body is not UTF-8.")?;
     serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| {
         match error.is_data() {
@@ -48,7 +47,7 @@ pub(super) fn parse<'a, T: Deserialize<'a>>(body: &'a [u8]) -> Result<T, String>
     })
 }
 
-pub(super) fn respond(status: u16, body: &impl Serialize) -> Response<Bytes> {
+pub(in crate::doors) fn respond(status: u16, body: &impl Serialize) -> Response<Bytes> {
     let mut json = Vec::with_capacity(512);
     if let Err(error) = serde_json::to_writer(&mut json, body) {
         return error_response(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string());

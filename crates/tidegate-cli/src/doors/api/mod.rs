@@ -3,7 +3,7 @@
 mod access;
 mod check;
 mod forward_auth;
-mod json;
+pub(super) mod json;
 mod reports;
 
 use std::sync::Arc;
@@ -14,6 +14,7 @@ use http_body_util::Full;
 use hyper::body::Incoming;
 use tidegate::{Engine, http::error_response};
 
+use super::{envoy::RateLimitService, why_not_ready};
 use crate::server::{Caller, Door, Lifecycle};
 pub(crate) use access::Access;
 use forward_auth::Gateway;
@@ -21,6 +22,7 @@ pub(crate) use reports::{Outcome, ending};
 
 pub(crate) struct Api {
     engine: Arc<Engine>,
+    envoy: RateLimitService,
     access: Access,
     lifecycle: Lifecycle,
 }
@@ -35,21 +37,18 @@ enum Call {
     Finish,
     Renew,
     Signals,
+    Envoy,
 }
 
 impl Api {
     pub(crate) fn new(engine: Arc<Engine>, access: Access, lifecycle: Lifecycle) -> Self {
-        Self { engine, access, lifecycle }
+        Self { envoy: RateLimitService::new(engine.clone(), false), engine, access, lifecycle }
     }
 
-    fn readiness(&self) -> Response<Bytes> {
-        let not_ready = |why| error_response(StatusCode::SERVICE_UNAVAILABLE, why);
-        if self.lifecycle.draining.is_cancelled() {
-            not_ready("The server is draining.")
-        } else if self.engine.policy().remote_keys().is_some_and(|keys| !keys.are_loaded()) {
-            not_ready("The JWKS has not been fetched yet.")
-        } else {
-            Response::new("ok\n".into())
+    fn readiness(&self, body: &'static str) -> Response<Bytes> {
+        match why_not_ready(&self.engine, &self.lifecycle) {
+            Some(why) => error_response(StatusCode::SERVICE_UNAVAILABLE, why),
+            None => Response::new(body.into()),
         }
     }
 
@@ -65,12 +64,15 @@ impl Api {
             "/v1/renew" => Route::Json(Call::Renew),
             "/v1/signals" => Route::Json(Call::Signals),
             "/healthz" => return Response::new("ok\n".into()),
-            "/readyz" => return self.readiness(),
+            "/readyz" => return self.readiness("ok\n"),
+            // These two are envoyproxy/ratelimit's.
+            "/json" => Route::Json(Call::Envoy),
+            "/healthcheck" => return self.readiness("OK"),
             _ if is_under("/v1/auth") => Route::ForwardAuth(Gateway::Relaying),
             _ if is_under("/v1/auth-nginx") => Route::ForwardAuth(Gateway::Nginx),
             _ => {
                 let routes = "This port serves /v1/check, /v1/finish, /v1/renew, /v1/signals, \
-                    /v1/auth, /v1/auth-nginx, /healthz and /readyz.";
+                    /v1/auth, /v1/auth-nginx, /healthz, /readyz, /json and /healthcheck.";
                 return error_response(StatusCode::NOT_FOUND, routes);
             }
         };
@@ -92,6 +94,7 @@ impl Api {
                         Call::Check => check::answer(&self.engine, &body).await,
                         Call::Finish => reports::finish(self.engine.clone(), &body).await,
                         Call::Renew => reports::renew(self.engine.clone(), &body).await,
+                        Call::Envoy => Box::pin(self.envoy.answer_json(&body)).await,
                         Call::Signals => reports::signals(&self.engine, &body),
                     };
                     answered.unwrap_or_else(|cause| error_response(StatusCode::BAD_REQUEST, &cause))

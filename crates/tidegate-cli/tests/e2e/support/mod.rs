@@ -2,6 +2,7 @@
 
 mod backend;
 mod certificates;
+mod nginx;
 
 use std::{
     path::{Path, PathBuf},
@@ -20,6 +21,7 @@ use tokio::{
 
 pub(crate) use backend::Backend;
 pub(crate) use certificates::Authority;
+pub(crate) use nginx::start_nginx;
 
 /// How long anything may take before a test calls it hung.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -86,6 +88,7 @@ impl Folder {
 pub(crate) struct Server {
     pub(crate) folder: Folder,
     pub(crate) api: String,
+    pub(crate) grpc: String,
     pub(crate) proxy: String,
     pub(crate) client: reqwest::Client,
     pub(crate) process: Child,
@@ -104,7 +107,8 @@ impl Server {
 
     pub(crate) async fn start(folder: Folder, arguments: &str) -> Self {
         let mut command = folder.command(arguments);
-        command.env("TIDEGATE_LISTEN", "127.0.0.1:0").stdout(Stdio::piped()).stderr(Stdio::piped());
+        command.envs(["TIDEGATE_LISTEN", "TIDEGATE_GRPC"].map(|port| (port, "127.0.0.1:0")));
+        command.stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut process = command.spawn().unwrap();
         let mut lines = BufReader::new(process.stderr.take().unwrap()).lines();
         let (sender, log) = mpsc::unbounded_channel();
@@ -115,8 +119,15 @@ impl Server {
             }
         });
         let client = client().build().unwrap();
-        let mut server =
-            Self { folder, api: String::new(), proxy: String::new(), client, process, log };
+        let mut server = Self {
+            folder,
+            api: String::new(),
+            grpc: String::new(),
+            proxy: String::new(),
+            client,
+            process,
+            log,
+        };
         loop {
             let line = server.logs("").await;
             match line.split_once(" is on ") {
@@ -124,6 +135,7 @@ impl Server {
                     server.api = url.replace("0.0.0.0", "127.0.0.1")
                 }
                 Some((door, url)) if door.ends_with("proxy") => server.proxy = url.to_owned(),
+                Some((door, url)) if door.contains("gRPC") => server.grpc = url.to_owned(),
                 _ if line.contains("serving") => return server,
                 _ => {}
             }
@@ -190,7 +202,11 @@ impl Wire {
     }
 
     pub(crate) async fn write(&mut self, text: &str) {
-        self.0.write_all(text.replace('\n', "\r\n").as_bytes()).await.unwrap();
+        self.write_bytes(text.replace('\n', "\r\n").as_bytes()).await;
+    }
+
+    pub(crate) async fn write_bytes(&mut self, bytes: &[u8]) {
+        self.0.write_all(bytes).await.unwrap();
     }
 
     /// Reads until `words` arrive or the connection ends.

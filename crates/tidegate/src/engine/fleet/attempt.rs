@@ -112,6 +112,10 @@ impl<'a> Attempt<'a> {
         for at in 0..self.parts.len() {
             let part = &self.parts[at];
             let Some(remote) = self.remote(part) else { continue };
+            if part.planned.is_offline {
+                self.fall_back(at);
+                continue;
+            }
             let chosen = remote.choose(self.redis, self.limit(part), &part.planned, self.began);
             let home = Home::Redis(chosen.0.id);
             let (stage, outcome) = match chosen {
@@ -335,7 +339,11 @@ impl<'a> Attempt<'a> {
             let whole = &loaded.limit(&part.planned).tiers[part.planned.tier as usize].rule;
             if self.store_failed
                 && outcome.retry() == Some(Retry::Never)
-                && whole.fits(&State::default(), 0, part.planned.cost)
+                && whole.fits(
+                    &State::default(),
+                    0,
+                    part.planned.cost.max(1).saturating_add(part.planned.cut),
+                )
             {
                 outcome = outcome.refused_for(SECOND);
             }

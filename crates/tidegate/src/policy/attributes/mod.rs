@@ -71,6 +71,7 @@ pub(crate) struct Attribute {
 pub(crate) enum Derivation {
     Nowhere,
     Path,
+    ExactPath,
     ClientAddress,
     Query(String),
     Cookie(String),

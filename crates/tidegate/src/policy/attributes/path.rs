@@ -57,6 +57,17 @@ pub(crate) fn normalise(path: &str) -> Cow<'_, str> {
     readings(path).into_iter().next().unwrap_or_default()
 }
 
+/// The usual reading of a target's path, with its final slash. It is what nginx picks a location by.
+pub(crate) fn exact(target: &str) -> Cow<'_, str> {
+    let path = split_target(target).0;
+    if already_plain(path).is_some() {
+        return path.into();
+    }
+    let (normal, decoded) = (normalise(path), percent_decode_str(path).decode_utf8_lossy());
+    let is_folder = ["/", "/.", "/.."].iter().any(|end| decoded.ends_with(end));
+    if is_folder && normal != "/" { normal + "/" } else { normal }
+}
+
 fn already_plain(path: &str) -> Option<&str> {
     let needs_work = |pair: &[u8]| matches!(pair, [b'/', b'/' | b'.'] | [_, b'%' | b';' | b'\\']);
     if !path.starts_with('/') || path.as_bytes().windows(2).any(needs_work) {
@@ -107,6 +118,19 @@ mod tests {
             ("/a/..%2Fb", &["/b", "/a/../b", "/a/..%2Fb"]),
         ] {
             assert_eq!(readings(path).as_slice(), expected, "{path}");
+        }
+    }
+
+    #[test]
+    fn an_exact_path_keeps_its_case_and_final_slash() {
+        for (target, expected) in [
+            ("/A/?b", "/A/"),
+            ("/A", "/A"),
+            ("//a/./b/..", "/a/"),
+            ("/a%2F", "/a/"),
+            ("/a/..", "/"),
+        ] {
+            assert_eq!(exact(target), expected);
         }
     }
 

@@ -116,6 +116,12 @@ impl<'a, S: Source> Resolver<'a, S> {
         let value = match derivation {
             Derivation::Nowhere => None,
             Derivation::Path => view.path.as_ref().map(|path| Value::Text(path.folded.clone())),
+            Derivation::ExactPath => self.given("path").map(|target| {
+                Value::Text(match target {
+                    Cow::Borrowed(target) => path::exact(target),
+                    Cow::Owned(target) => path::exact(&target).into_owned().into(),
+                })
+            }),
             Derivation::ClientAddress => {
                 let client = self.attributes.trust.client(self.source);
                 client

@@ -92,6 +92,7 @@ impl Compiler<'_> {
                     from.iter().any(|source| varies[source.position])
                 }
                 Derivation::Claim(_) => false,
+                Derivation::ExactPath => true,
                 _ => PLAIN.contains(&name.as_str()) || family(name).is_some(),
             });
         }
@@ -168,6 +169,7 @@ impl Compiler<'_> {
             (_, Some(_)) => text(Derivation::Nowhere),
             (_, None) => match self.names.defined.get(name) {
                 Some(definition) => self.defined(at, name, definition),
+                None if name == "exact_path" => text(Derivation::ExactPath),
                 None => {
                     self.left_to_callers(at, name);
                     text(Derivation::Nowhere)

@@ -80,10 +80,31 @@ pub(super) fn check_kind(spec: &LimitSpec) -> Result<(), Problem> {
         .flatten()
         .find(|one| one.unlimited.as_ref().is_none_or(|unlimited| !unlimited.value))
         .map(|one| ("overrides", one.span.clone()));
-    let of_rates =
-        given!(algorithm, burst, slices, timezone, count, settle_from, warm_up, adapt, shards);
+    let of_rates = given!(
+        algorithm,
+        burst,
+        slices,
+        timezone,
+        count,
+        settle_from,
+        warm_up,
+        adapt,
+        shards,
+        quota_mode,
+        charge_refused
+    );
     let of_fleets = given!(sync, headroom, on_store_error).chain(first_override);
     let (kind, misplaced) = match kind {
+        "rate" if spec.is_unlimited() => {
+            let overrides =
+                spec.overrides.iter().flatten().map(|one| ("overrides", one.span.clone()));
+            let numbers = given!(hold, queue, max_wait, cost, reserve, ban);
+            ("`rate: unlimited`", of_rates.chain(of_fleets).chain(numbers).chain(overrides).next())
+        }
+        "rate" if is_set(&spec.quota_mode) => ("a rate in `quota_mode`", given!(hold, ban).next()),
+        "rate" if is_set(&spec.charge_refused) => {
+            ("a rate with `charge_refused`", given!(hold, count, shards).next())
+        }
         "rate" => ("a rate", given!(hold).next()),
         "breaker" => (
             "a breaker",
@@ -100,6 +121,10 @@ pub(super) fn check_kind(spec: &LimitSpec) -> Result<(), Problem> {
     misplaced.map_or(Ok(()), |(setting, span)| {
         Err(Problem::new(span, format!("`{setting}` does not apply to {kind}")).fix("remove it"))
     })
+}
+
+pub(super) fn is_set(flag: &Option<At<bool>>) -> bool {
+    flag.as_ref().is_some_and(|flag| flag.value)
 }
 
 pub(super) fn breaker(spec: &BreakerSpec) -> Result<Kind, Problem> {

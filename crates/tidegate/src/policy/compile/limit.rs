@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use jiff::tz::TimeZone;
-use tidegate_core::{Algorithm, Quota, Rate, State};
+use tidegate_core::{Algorithm, Quota, Rate, SECOND, State};
 
 use super::{Compiler, flight, is_header_name, matcher::Scope};
 use crate::{
@@ -13,7 +13,7 @@ use crate::{
     policy::{
         attributes::Read,
         limit::{Cost, Fallback, Kind, Limit, Override, Tier},
-        matching::Index,
+        matching::{AnyOf, Index, Matcher},
         spec::{FallbackSpec, LimitSpec, OverrideSpec},
     },
 };
@@ -43,6 +43,9 @@ impl Compiler<'_> {
 
         let own = flight::check_kind(spec).and_then(|()| {
             match (&spec.rate, &spec.concurrency, &spec.breaker) {
+                (Some(_), ..) if spec.is_unlimited() => {
+                    Ok((Kind::Rate, vec![Tier::of_valid(Quota::tally(0, SECOND))]))
+                }
                 (Some(rate), ..) => own_tier(spec, rate).map(|tier| (Kind::Rate, vec![tier])),
                 (_, Some(written), _) => {
                     self.concurrency(spec, written).map(|(kind, tier)| (kind, vec![tier]))
@@ -59,7 +62,8 @@ impl Compiler<'_> {
             .as_ref()
             .zip(tiers.first())
             .and_then(|(adapt, own)| self.accept(flight::adapt(adapt, own.quota.rate)));
-        let mut overrides = Vec::new();
+        let always = || Override { selects: AnyOf::new(vec![Matcher(Vec::new())]), tier: None };
+        let mut overrides = Vec::from_iter(spec.is_unlimited().then(always));
         for spec in spec.overrides.iter().flatten() {
             let selects = self.selection(&spec.selects, &scope);
             let numbers = self.accept(override_tier(spec, kind, tiers.first())).flatten();
@@ -111,7 +115,32 @@ impl Compiler<'_> {
             ban,
             warm_up,
             adapt,
+            replaces: self.replaces(spec),
+            quota_mode: flight::is_set(&spec.quota_mode) && spec.shadow != Some(true),
+            charge_refused: flight::is_set(&spec.charge_refused),
+            is_unlimited: spec.is_unlimited(),
         })
+    }
+
+    fn replaces(&mut self, spec: &LimitSpec) -> Vec<u32> {
+        let position = |name: &At<String>| {
+            let found = match self.positions.get(name.as_str()) {
+                Some(_) if name.value == **spec.name => {
+                    Err(name.problem("a limit cannot replace itself").fix("name another limit"))
+                }
+                Some(&position) => Ok(position),
+                None => {
+                    let meant = crate::document::closest(name, self.positions.keys().copied());
+                    Err(name.problem(format!("there is no limit named `{}`", name.value)).fix(
+                        meant.map_or("remove it".to_owned(), |meant| {
+                            format!("did you mean `{meant}`?")
+                        }),
+                    ))
+                }
+            };
+            self.accept(found)
+        };
+        spec.replaces.iter().flat_map(|names| &names.items).filter_map(position).collect()
     }
 
     fn key(&mut self, spec: &LimitSpec, scope: &Scope) -> Vec<Read> {
@@ -233,22 +262,23 @@ fn override_tier(
     own: Option<&Tier>,
 ) -> Result<Option<Tier>, Problem> {
     let unlimited = spec.unlimited.as_ref().filter(|unlimited| unlimited.value);
-    let changed =
-        match (unlimited, spec.rate.as_ref().or(spec.burst.as_ref()).or(spec.concurrency.as_ref()))
-        {
-            (Some(_), None) => return Ok(None),
-            (None, Some(changed)) => changed,
-            (Some(unlimited), Some(_)) => {
-                return Err(unlimited
-                    .problem("`unlimited` leaves no use for a number")
-                    .fix("keep one or the other"));
-            }
-            (None, None) => {
-                return Err(spec
-                    .problem("this override changes nothing")
-                    .fix("add `rate`, `burst`, `concurrency` or `unlimited: true`"));
-            }
-        };
+    let changed = match (
+        unlimited,
+        [&spec.rate, &spec.burst, &spec.queue, &spec.concurrency].into_iter().flatten().next(),
+    ) {
+        (Some(_), None) => return Ok(None),
+        (None, Some(changed)) => changed,
+        (Some(unlimited), Some(_)) => {
+            return Err(unlimited
+                .problem("`unlimited` leaves no use for a number")
+                .fix("keep one or the other"));
+        }
+        (None, None) => {
+            return Err(spec
+                .problem("this override changes nothing")
+                .fix("add `rate`, `burst`, `queue`, `concurrency` or `unlimited: true`"));
+        }
+    };
 
     let own = match (kind, own, &spec.concurrency) {
         (Kind::Rate, Some(own), None) => own,
@@ -263,7 +293,8 @@ fn override_tier(
     };
     let mut quota = own.quota.clone();
     quota.algorithm = Some(own.quota.algorithm());
-    quota.burst = count(&spec.burst)?;
+    quota.burst = count(&spec.burst)?.or(quota.burst.filter(|_| spec.rate.is_none()));
+    quota.queue = count(&spec.queue)?.or(quota.queue);
     if let Some(written) = &spec.rate {
         quota.rate = rate(written)?;
     }

@@ -17,7 +17,9 @@ use foldhash::HashMap;
 use super::{
     Policy, PolicySpec,
     attributes::Attributes,
+    limit::Limit,
     matching::{AnyOf, Index},
+    spec::LimitSpec,
 };
 use crate::document::{At, Document, LoadError, OneOrMany, Problem, read_text};
 use attributes::Names;
@@ -27,6 +29,8 @@ struct Compiler<'a> {
     document: &'a Document,
     attributes: Attributes,
     names: Names<'a>,
+    /// Of the limits, by name.
+    positions: HashMap<&'a str, u32>,
     problems: Vec<Problem>,
     warnings: Vec<Problem>,
     files: Vec<PathBuf>,
@@ -39,6 +43,7 @@ pub(super) fn compile(spec: &PolicySpec, document: &Document) -> Result<Policy, 
         document,
         attributes: Attributes::default(),
         names: Names::new(spec),
+        positions: HashMap::default(),
         problems: Vec::new(),
         warnings: Vec::new(),
         files: vec![document.path().to_owned()],
@@ -54,16 +59,17 @@ pub(super) fn compile(spec: &PolicySpec, document: &Document) -> Result<Policy, 
     let deny = compiler.gate(spec.deny.as_ref());
     let allow = compiler.gate(spec.allow.as_ref());
     let specs = spec.limits.as_deref().unwrap_or_default();
-    let limits: Vec<_> = specs.iter().filter_map(|limit| compiler.limit(limit)).collect();
-    let mut first_use = HashMap::default();
-    for name in specs.iter().map(|limit| &limit.name) {
-        if first_use.insert(&***name, ()).is_some() {
+    for (position, name) in (0..).zip(specs.iter().map(|limit| &limit.name)) {
+        if compiler.positions.insert(name, position).is_some() {
             let problem = name.problem(format!("there is already a limit named `{}`", &***name));
             compiler
                 .problems
                 .push(problem.fix("give each limit its own name; counters belong to it"));
         }
     }
+    let mut limits: Vec<_> = specs.iter().filter_map(|limit| compiler.limit(limit)).collect();
+    let index = Index::new(limits.iter().map(|limit| &limit.selects.matchers[..]));
+    limits.extend(compiler.descriptor_limits()?);
     compiler.check_unread_attributes();
 
     let Compiler { attributes, names, problems, warnings, files, digest, .. } = compiler;
@@ -74,7 +80,11 @@ pub(super) fn compile(spec: &PolicySpec, document: &Document) -> Result<Policy, 
     }
     let summary = |warning: &Problem| warning.summary(document.path(), document.text());
     Ok(Policy {
-        index: Index::new(limits.iter().map(|limit| &limit.selects.matchers[..])),
+        index,
+        descriptor_limits: spec
+            .descriptor_limits
+            .as_ref()
+            .map(|domains| domains.items.iter().map(|domain| domain.value.clone()).collect()),
         attributes,
         deny,
         allow,
@@ -90,6 +100,21 @@ impl Compiler<'_> {
     /// The value, or `None` with the problem noted.
     fn accept<T>(&mut self, result: Result<T, Problem>) -> Option<T> {
         result.map_err(|problem| self.problems.push(problem)).ok()
+    }
+
+    /// The counters for descriptors that bring their own limit. Each holds as much as any of them can
+    /// ask for, and a charge is cut down to its descriptor's number.
+    fn descriptor_limits(&mut self) -> Result<Vec<Limit>, LoadError> {
+        let written = Policy::DESCRIPTOR_PERIODS.map(|seconds| {
+            format!(
+                "- {{name: descriptor, algorithm: fixed_window, rate: {}/{seconds}s}}\n",
+                u32::MAX
+            )
+        });
+        let specs: Vec<At<LimitSpec>> = Document::new("built-in", &written.concat()).parse("")?;
+        let apart_from_any_written =
+            |limit: Limit| Limit { identity: [&[0], &*limit.identity].concat().into(), ..limit };
+        Ok(specs.iter().filter_map(|spec| self.limit(spec)).map(apart_from_any_written).collect())
     }
 
     fn gate(&mut self, spec: Option<&OneOrMany<super::spec::MatcherSpec>>) -> AnyOf {

@@ -32,6 +32,8 @@ pub struct PolicySpec {
     pub(crate) deny: Option<OneOrMany<MatcherSpec>>,
     /// Requests that skip every limit.
     pub(crate) allow: Option<OneOrMany<MatcherSpec>>,
+    /// The Envoy domains whose descriptors may bring a limit of their own. Default: all.
+    pub(crate) descriptor_limits: Option<OneOrMany<String>>,
     /// Every limit that matches applies. A request is charged to all of them or to none.
     pub(crate) limits: Option<Vec<At<LimitSpec>>>,
 }
@@ -90,7 +92,7 @@ pub(crate) struct LimitSpec {
     pub(crate) key: Option<OneOrMany<String>>,
     /// What happens when a key attribute is absent. Default: `skip`.
     pub(crate) on_missing: Option<At<OnMissing>>,
-    /// So many per period: `100/s`, `10/5min`, `10k/month`. `0/s` refuses everything.
+    /// So many per period: `100/s`, `10/5min`, `10k/month`. `0/s` refuses everything, and `unlimited` nothing.
     #[schemars(with = "Option<String>")]
     pub(crate) rate: Option<At<Scalar>>,
     /// At most this many requests at once; or `auto` or `{min, max}` to find the backend's capacity.
@@ -133,6 +135,12 @@ pub(crate) struct LimitSpec {
     pub(crate) fallback: Option<FallbackSpec>,
     /// Count and report, but never refuse or delay.
     pub(crate) shadow: Option<bool>,
+    /// The limits that do not apply to a request when this one does.
+    pub(crate) replaces: Option<OneOrMany<String>>,
+    /// Of the limits with this set, a request needs room in only one. Those with room are charged.
+    pub(crate) quota_mode: Option<At<bool>>,
+    /// Charges refused requests too, even into debt. For costs reported after the work is done.
+    pub(crate) charge_refused: Option<At<bool>>,
     /// How a fleet on Redis shares the limit. Default: `exact`.
     pub(crate) sync: Option<At<SyncMode>>,
     /// With `sync: local`, how much more than an equal share each node admits, such as `10%`.
@@ -141,6 +149,12 @@ pub(crate) struct LimitSpec {
     pub(crate) shards: Option<At<Scalar>>,
     /// What happens while Redis cannot be reached. Default: `local`.
     pub(crate) on_store_error: Option<At<OnStoreError>>,
+}
+
+impl LimitSpec {
+    pub(crate) fn is_unlimited(&self) -> bool {
+        self.rate.as_ref().is_some_and(|rate| rate.trim().eq_ignore_ascii_case("unlimited"))
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
@@ -190,6 +204,8 @@ pub(crate) struct OverrideSpec {
     pub(crate) rate: Option<At<Scalar>>,
     /// Replaces the burst. A new `rate` without it gets its default burst.
     pub(crate) burst: Option<At<Scalar>>,
+    /// Replaces how much cost may wait for a bucket.
+    pub(crate) queue: Option<At<Scalar>>,
     /// Replaces the number of requests at once.
     pub(crate) concurrency: Option<At<Scalar>>,
     /// These requests skip the limit.

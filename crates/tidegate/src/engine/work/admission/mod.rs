@@ -1,19 +1,18 @@
 //! Admits one request that has more to it than rates: permits, breakers, bans, moving rates, or an end
 //! to report. It is still all or nothing.
 
-use std::{
-    future::poll_fn,
-    sync::{Arc, atomic::Ordering::SeqCst},
-    task::Poll,
-};
+mod queueing;
+mod quota_mode;
+mod refusal;
+
+use std::sync::Arc;
 
 use arc_swap::Guard;
 use smallvec::SmallVec;
 use tidegate_core::{Micros, Outcome, Retry, SECOND};
 
 use super::{
-    ban,
-    lines::{Place, Rank, Turn},
+    lines::Rank,
     live::{NO_SAMPLE, Watch},
     ticket::{Hold, Ticket},
 };
@@ -22,17 +21,14 @@ use crate::{
     engine::{
         Loaded,
         pending::Caller,
-        plan::{Denial, Planned, Role},
+        plan::{Denial, Plan, Planned, Role},
         stores::{Answer, Home, Stores},
     },
     policy::limit::{Concurrency, Kind},
-    store::memory::Amendment,
 };
 
 /// Nobody can say when a permit will come free, so a refused client is told to try again in this.
 const PERMIT_RETRY: Micros = SECOND;
-/// A permit that another node gives back wakes nobody here, so the head of a line asks this often.
-const ASK_FLEET_EVERY: Micros = 10_000;
 
 pub(in crate::engine) struct Admission {
     stores: Arc<Stores>,
@@ -40,6 +36,7 @@ pub(in crate::engine) struct Admission {
     caller: Arc<Caller>,
     parts: Vec<Part>,
     settles: bool,
+    patience: Option<Micros>,
     arrival: u64,
     began: Micros,
     decided: Micros,
@@ -53,6 +50,8 @@ struct Part {
     planned: Planned,
     answer: Option<Answer>,
     is_charged: bool,
+    /// Its limit is in `quota_mode`, and has no room.
+    is_set_aside: bool,
 }
 
 impl Part {
@@ -74,8 +73,7 @@ impl Admission {
         stores: Arc<Stores>,
         loaded: Arc<Loaded>,
         caller: Arc<Caller>,
-        charges: &[Planned],
-        settles: bool,
+        plan: &Plan,
         now: Micros,
     ) -> Self {
         let part = |planned: &Planned| {
@@ -85,16 +83,17 @@ impl Admission {
                     loaded.live(&planned).moved(loaded.limit(&planned), &stores.reports, now)?;
                 planned.role = Role::Gate(moved);
             }
-            Some(Part { planned, answer: None, is_charged: false })
+            Some(Part { planned, answer: None, is_charged: false, is_set_aside: false })
         };
-        let parts = charges.iter().filter_map(part).collect();
+        let parts = plan.charges.iter().filter_map(part).collect();
         let arrival = stores.lines.arrive();
         Self {
             stores,
             loaded,
             caller,
             parts,
-            settles,
+            settles: plan.settles,
+            patience: plan.patience,
             arrival,
             began: now,
             decided: now,
@@ -114,13 +113,17 @@ impl Admission {
         let waits_first =
             has_permits && enforced().any(|part| self.loaded.limit(&part.planned).may_delay());
 
-        let is_admitted = if waits_first {
-            self.try_once(Phase::Rates).await
+        let mut is_admitted = if waits_first {
+            self.try_alternatives(Phase::Rates).await
                 && self.wait_out_delay().await
                 && self.take_permits(Phase::Permits, may_queue).await
         } else {
             self.take_permits(Phase::Everything, may_queue).await
         };
+
+        if let Some(patience) = self.patience.filter(|_| is_admitted) {
+            is_admitted = self.is_in_time(patience).await;
+        }
 
         let now = self.stores.clock.now();
         watches.append(&mut self.passes);
@@ -129,6 +132,7 @@ impl Admission {
             self.give_back().await;
             self.strike().await;
         }
+        self.charge_regardless().await;
         let mut decision = self.decision(is_admitted);
         if waits_first {
             decision.forget_delay();
@@ -150,8 +154,12 @@ impl Admission {
         }
     }
 
+    fn has_a_say(&self, part: &Part) -> bool {
+        !self.loaded.limit(&part.planned).shadow && !part.is_set_aside
+    }
+
     fn refuses(&self, part: &Part) -> bool {
-        !self.loaded.limit(&part.planned).shadow && part.ran_out()
+        self.has_a_say(part) && part.ran_out()
     }
 
     fn rank(&self, part: &Part) -> Rank {
@@ -190,6 +198,7 @@ impl Admission {
                     .map(|wait| Answer { outcome: Outcome::closed_for(wait), home: Home::Memory });
                 may_charge &= refusal.is_none() || limit.shadow;
             } else if role != Role::Strikes
+                && !self.parts[at].is_set_aside
                 && (phase == Phase::Everything || is_permit == (phase == Phase::Permits))
             {
                 if let Some(min) = limit.auto_min().filter(|_| is_permit) {
@@ -243,146 +252,6 @@ impl Admission {
         self.passes.drain(..).for_each(|pass| pass.end(NO_SAMPLE, &self.stores.reports, now));
     }
 
-    async fn wait_out_delay(&mut self) -> bool {
-        let now = self.stores.clock.now();
-        self.release_passes(now);
-        let delays = self
-            .parts
-            .iter()
-            .filter(|part| !self.loaded.limit(&part.planned).shadow)
-            .filter_map(|part| Some(part.answer?.outcome.delay()));
-        let until = now.saturating_add(delays.max().unwrap_or(0));
-        self.park(None, until, until).await
-    }
-
-    /// Tries, and waits in line for as long as permits are all that it lacks.
-    async fn take_permits(&mut self, phase: Phase, may_queue: bool) -> bool {
-        let (stores, since) = (self.stores.clone(), self.stores.clock.now());
-        let mut place: Option<Place<'_>> = None;
-        loop {
-            if self.try_once(phase).await {
-                return true;
-            }
-            let now = stores.clock.now();
-            self.release_passes(now);
-            let may_wait =
-                |part: &Part| match (self.concurrency(part), part.answer?.outcome.retry()?) {
-                    (
-                        Some(&Concurrency { queue, max_wait: Some(wait), .. }),
-                        Retry::After(lapse),
-                    ) if now < since + wait => Some((
-                        part.planned,
-                        self.rank(part),
-                        queue.unwrap_or(u64::MAX),
-                        since + wait,
-                        now + lapse,
-                    )),
-                    _ => None,
-                };
-            let refusing = self.parts.iter().filter(|part| self.refuses(part));
-            let Some(lacking) = refusing.map(may_wait).collect::<Option<SmallVec<[_; 2]>>>() else {
-                return false;
-            };
-            // It keeps its place for as long as that line is one of those it lacks.
-            let current = lacking
-                .iter()
-                .find(|(planned, ..)| place.as_ref().is_some_and(|place| place.key == planned.key));
-            let Some(&(planned, rank, queue, deadline, lapses)) =
-                current.or(lacking.first()).filter(|_| may_queue && self.denial.is_none())
-            else {
-                return false;
-            };
-            if current.is_none() {
-                place = stores.lines.join(planned.key, rank, planned.cost.max(1), queue);
-            }
-            let others_may_release = stores.nodes().is_some() && !stores.clock.is_manual();
-            let ask_again =
-                if others_may_release { lapses.min(now + ASK_FLEET_EVERY) } else { lapses };
-            if place.is_none() || !self.park(place.as_ref(), ask_again, deadline).await {
-                return false;
-            }
-            self.follow_reload();
-        }
-    }
-
-    /// Waits to be called, until `deadline` or, at the head of the line, until `ask_again`. False if
-    /// there is no point in trying again.
-    async fn park(&self, place: Option<&Place<'_>>, ask_again: Micros, deadline: Micros) -> bool {
-        let mut _alarm = None;
-        let outcome = poll_fn(|context| {
-            let until = match place.map(|place| place.turn(context.waker())) {
-                _ if self.caller.has_left.load(SeqCst) => return Poll::Ready(false),
-                Some(Turn::PushedOut) => return Poll::Ready(false),
-                Some(Turn::Called) => return Poll::Ready(true),
-                Some(Turn::NotYet { is_head: true }) => ask_again.min(deadline),
-                _ => deadline,
-            };
-            if self.stores.clock.now() < until {
-                _alarm = Some(self.stores.clock.alarm(until, context.waker().clone()));
-            }
-            self.caller.is_queued.store(true, SeqCst);
-            if self.stores.clock.now() < until { Poll::Pending } else { Poll::Ready(true) }
-        })
-        .await;
-        self.caller.is_queued.store(false, SeqCst);
-        outcome
-    }
-
-    /// Takes the numbers of a policy that was loaded while it waited, unless that counts differently.
-    fn follow_reload(&mut self) {
-        let (old, current) = (self.loaded.clone(), Guard::into_inner(self.stores.current()));
-        if Arc::ptr_eq(&current, &old) {
-            return;
-        }
-        let position =
-            |part: &Part| current.by_identity.get(&old.limit(&part.planned).identity).copied();
-        self.parts.retain(|part| position(part).is_some());
-        let kept = |part: &Part| {
-            position(part).filter(|&at| {
-                current.policy.limits[at as usize].has_counters_of(old.limit(&part.planned))
-            })
-        };
-        if let Some(positions) = self.parts.iter().map(kept).collect::<Option<Vec<_>>>() {
-            for (part, position) in self.parts.iter_mut().zip(positions) {
-                (part.planned.limit, part.planned.cut) = (position, 0);
-            }
-            self.loaded = current;
-        }
-    }
-
-    /// Undoes the rates of a request that waited for them and then got no permit.
-    async fn give_back(&mut self) {
-        for part in self.parts.iter_mut().filter(|part| part.is_charged && part.planned.cost > 0) {
-            let Some(answer) = &mut part.answer else { continue };
-            let refund =
-                Amendment::Refund { amount: part.planned.cost, receipt: answer.outcome.receipt() };
-            answer.outcome = self
-                .stores
-                .amend(&self.loaded, &part.planned, answer.home, refund)
-                .await
-                .unwrap_or(answer.outcome);
-        }
-    }
-
-    /// The plan puts a key's ban and strikes right after its other counters.
-    async fn strike(&mut self) {
-        for at in 2..self.parts.len() {
-            let [before @ .., ban, strikes] = &self.parts[..=at] else { continue };
-            let is_same_key = |part: &&Part| {
-                part.planned.limit == ban.planned.limit && part.planned.role != Role::Strikes
-            };
-            if strikes.planned.role == Role::Strikes
-                && before.iter().rev().take_while(is_same_key).any(Part::ran_out)
-                && ban.answer.is_some_and(|answer| answer.outcome.fits())
-            {
-                let sentence =
-                    ban::strike(&self.stores, &self.loaded, &ban.planned, &strikes.planned).await;
-                self.parts[at - 1].answer =
-                    sentence.map(|outcome| Answer { outcome, home: Home::Memory });
-            }
-        }
-    }
-
     fn decision(&self, is_admitted: bool) -> Decision {
         // One whose caller left is refused by nothing, and is never seen.
         let left = (!is_admitted && !self.parts.iter().any(|part| self.refuses(part)))
@@ -409,7 +278,7 @@ impl Admission {
                 }
                 _ => outcome,
             };
-            decision.record(planned, outcome);
+            decision.record(planned, outcome, part.is_set_aside);
         }
         decision.conclude();
         decision

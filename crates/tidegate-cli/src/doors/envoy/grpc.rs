@@ -1,0 +1,188 @@
+//! The gRPC port. Its one busy method is served straight from `h2`, with no task for each call.
+
+use std::{future::poll_fn, pin::pin, task::Poll, time::Duration};
+
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
+use h2::{RecvStream, server::SendResponse};
+use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, header};
+use prost::Message;
+use tokio::time::{Instant, timeout, timeout_at};
+use tonic::Status;
+
+use super::{
+    RateLimitService,
+    proto::{METHOD, RateLimitRequest, RateLimitResponse},
+    standard_services::StandardServices,
+};
+use crate::{
+    doors::{BODY_TIMEOUT, MAX_BODY_BYTES, api::Access},
+    server::{Caller, HANDSHAKE_TIMEOUT, Lifecycle, MAX_HEAD_BYTES, MAX_STREAMS, Protocol, Stream},
+};
+
+/// A flag for compression, and the length.
+const PREFIX_BYTES: usize = 5;
+/// The share of a call's deadline that is left for the answer to travel, and the most that it is.
+const TRAVEL: (u32, Duration) = (4, Duration::from_millis(50));
+
+const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
+const GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
+
+pub(crate) struct Grpc {
+    service: RateLimitService,
+    standard: StandardServices,
+    access: Access,
+}
+
+impl Protocol for Grpc {
+    const NAME: &'static str = "Envoy's gRPC service";
+
+    async fn speak(
+        self: &std::sync::Arc<Self>,
+        stream: impl Stream,
+        caller: Caller,
+        draining: impl Future<Output = ()> + Send,
+    ) {
+        let handshake = h2::server::Builder::new()
+            .max_concurrent_streams(MAX_STREAMS)
+            .max_header_list_size(MAX_HEAD_BYTES as u32)
+            .initial_connection_window_size(MAX_BODY_BYTES as u32)
+            .handshake(stream);
+        let Ok(Ok(mut connection)) = timeout(HANDSHAKE_TIMEOUT, handshake).await else { return };
+        let (mut calls, mut draining) = (FuturesUnordered::new(), pin!(draining.fuse()));
+        // Every call that has come is answered before the connection is polled again, so that the
+        // answers leave in one write.
+        poll_fn(|context| {
+            if draining.as_mut().poll(context).is_ready() {
+                connection.graceful_shutdown();
+            }
+            loop {
+                while let Poll::Ready(accepted) = connection.poll_accept(context) {
+                    let Some(Ok((request, reply))) = accepted else { return Poll::Ready(()) };
+                    calls.push(self.answer(request, reply, caller));
+                }
+                let before = calls.len();
+                while let Poll::Ready(Some(())) = calls.poll_next_unpin(context) {}
+                if calls.len() == before {
+                    return Poll::Pending;
+                }
+            }
+        })
+        .await;
+    }
+}
+
+impl Grpc {
+    pub(crate) fn new(service: RateLimitService, access: Access, lifecycle: &Lifecycle) -> Self {
+        Self { standard: StandardServices::new(&service.engine, lifecycle), service, access }
+    }
+
+    /// An error in sending means that the caller has gone.
+    async fn answer(
+        &self,
+        mut request: Request<RecvStream>,
+        mut reply: SendResponse<Bytes>,
+        caller: Caller,
+    ) {
+        if request.uri().path() != METHOD {
+            return Box::pin(self.standard.answer(request, reply)).await;
+        }
+        let _ = match self.call(&mut request, caller).await {
+            Ok(response) => send(&response, request.into_parts().0.headers, &mut reply),
+            Err(status) => reply.send_response(status.into_http::<()>(), true).map(drop),
+        };
+    }
+
+    async fn call(
+        &self,
+        request: &mut Request<RecvStream>,
+        caller: Caller,
+    ) -> Result<RateLimitResponse, Status> {
+        if let Some(lack) = self.access.lack(request.headers(), caller) {
+            return Err(Status::unauthenticated(lack));
+        }
+        let arrived = Instant::now();
+        let allowed = request.headers().get(GRPC_TIMEOUT).map(deadline).transpose()?;
+        let due =
+            allowed.and_then(|time| arrived.checked_add(time - (time / TRAVEL.0).min(TRAVEL.1)));
+        let message =
+            timeout_at(arrived + BODY_TIMEOUT, read_message(request.body_mut())).await.map_err(
+                |_| Status::deadline_exceeded("the message took more than 10 seconds"),
+            )??;
+        let message = RateLimitRequest::decode(message)
+            .map_err(|error| Status::invalid_argument(error.to_string()))?;
+        let answer = self.service.should_rate_limit(&message, due).await;
+        answer.map_err(|error| Status::invalid_argument(error.to_string()))
+    }
+}
+
+fn deadline(written: &HeaderValue) -> Result<Duration, Status> {
+    let read = || {
+        let (unit, digits) = written.as_bytes().split_last()?;
+        let count: u32 = str::from_utf8(digits).ok()?.parse().ok()?;
+        let unit = match unit {
+            b'H' => Duration::from_secs(3_600),
+            b'M' => Duration::from_secs(60),
+            b'S' => Duration::from_secs(1),
+            b'm' => Duration::from_millis(1),
+            b'u' => Duration::from_micros(1),
+            b'n' => Duration::from_nanos(1),
+            _ => return None,
+        };
+        unit.checked_mul(count)
+    };
+    read().ok_or_else(|| Status::invalid_argument("grpc-timeout is not a number and a unit"))
+}
+
+/// The call's one message. Nearly always it is one frame, and is not copied.
+async fn read_message(body: &mut RecvStream) -> Result<Bytes, Status> {
+    let (mut first, mut joined) = (Bytes::new(), BytesMut::new());
+    while let Some(frame) = body.data().await {
+        let frame = frame.map_err(|error| Status::cancelled(error.to_string()))?;
+        let (length, is_last) = (frame.len(), body.is_end_stream());
+        if first.is_empty() && joined.is_empty() {
+            first = frame;
+        } else {
+            joined.extend_from_slice(&std::mem::take(&mut first));
+            joined.extend_from_slice(&frame);
+        }
+        let so_far = if joined.is_empty() { &first[..] } else { &joined[..] };
+        let announced =
+            so_far.get(1..PREFIX_BYTES).map_or(0, |mut length| length.get_u32() as usize);
+        if announced.max(so_far.len().saturating_sub(PREFIX_BYTES)) > MAX_BODY_BYTES {
+            return Err(Status::resource_exhausted("the message is larger than 1 MiB"));
+        }
+        // Dropping the stream gives its share of the window back.
+        if is_last {
+            break;
+        }
+        let _ = body.flow_control().release_capacity(length);
+    }
+    let mut message = if joined.is_empty() { first } else { joined.freeze() };
+    match (message.try_get_u8(), message.try_get_u32()) {
+        (Ok(0), Ok(length)) if length as usize == message.len() => Ok(message),
+        (Ok(1), _) => Err(Status::unimplemented("compressed messages are not read")),
+        _ => Err(Status::invalid_argument("the call must hold exactly one whole message")),
+    }
+}
+
+/// `headers` is the request's map, for its room.
+fn send(
+    response: &RateLimitResponse,
+    mut headers: HeaderMap,
+    reply: &mut SendResponse<Bytes>,
+) -> Result<(), h2::Error> {
+    let length = response.encoded_len();
+    let mut message = Vec::with_capacity(PREFIX_BYTES + length);
+    message.put_u8(0);
+    message.put_u32(length as u32);
+    response.encode_raw(&mut message);
+
+    headers.clear();
+    headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
+    let mut head = Response::new(());
+    *head.headers_mut() = headers;
+    let mut stream = reply.send_response(head, false)?;
+    stream.send_data(message.into(), false)?;
+    stream.send_trailers(HeaderMap::from_iter([(GRPC_STATUS, HeaderValue::from_static("0"))]))
+}

@@ -1,0 +1,4 @@
+//! Other programs' rules, as ordinary policies.
+
+pub(crate) mod envoy;
+pub(crate) mod nginx;
