@@ -1,10 +1,12 @@
 //! Tidegate's benchmarks. Each runs beside its peer, checks the answers, and prints ratios.
 
 mod engine;
+mod grpc;
 mod limiter;
 mod measure;
 mod on_redis;
 mod overload;
+mod process;
 
 use std::{alloc::System, process::ExitCode};
 
@@ -18,6 +20,7 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("algorithms", limiter::algorithms),
     ("engine", engine::run),
     ("redis", on_redis::run),
+    ("grpc", grpc::run),
     ("overload", overload::run),
 ];
 

@@ -1,0 +1,36 @@
+//! Servers in processes of their own, and what they spend.
+
+use std::{fs, path::Path, process::Command};
+
+use tidegate_testkit::Program;
+
+/// Starts a server on the first core, with `arguments` split at spaces.
+pub(crate) fn pinned(program: &Path, arguments: &str, port: u16) -> Program {
+    let mut command = Command::new("taskset");
+    command.args(["-c", "0"]).arg(program).args(arguments.split(' '));
+    Program::start(
+        command.stdout(std::process::Stdio::null()).stderr(std::process::Stdio::null()),
+        port,
+    )
+}
+
+/// The release binary, which is built beside this one.
+pub(crate) fn tidegate() -> std::path::PathBuf {
+    let program = std::env::current_exe().expect("our own path").with_file_name("tidegate");
+    assert!(program.exists(), "run `cargo build --release` first");
+    program
+}
+
+/// User and system time so far, over all its threads.
+pub(crate) fn cpu_micros(program: &Program) -> f64 {
+    let threads = fs::read_dir(format!("/proc/{}/task", program.id())).expect("Linux's /proc");
+    let nanos = |thread: fs::DirEntry| {
+        fs::read_to_string(thread.path().join("schedstat"))
+            .ok()?
+            .split(' ')
+            .next()?
+            .parse::<f64>()
+            .ok()
+    };
+    threads.flatten().filter_map(nanos).sum::<f64>() / 1e3
+}
