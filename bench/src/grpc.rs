@@ -135,10 +135,14 @@ pub(crate) fn run() {
             medians([&mut || micros_per_call(&full), &mut || micros_per_call(&bare), &mut || {
                 peer.as_ref().map_or(f64::NAN, micros_per_call)
             }]);
+        let beside = |ours: f64| match peer.is_nan() {
+            true => format!("{ours:.1}"),
+            false => format!("{ours:.1} against Limitador's {peer:.1} ({:.1}x)", peer / ours),
+        };
         println!(
-            "{store:8} Limitador {peer:.1}   Tidegate {full:.1} ({:.1}x)   without headers, as Limitador is, {bare:.1} ({:.1}x)",
-            peer / full,
-            peer / bare
+            "{store:8} {}; without headers, as Limitador answers, {}",
+            beside(full),
+            beside(bare)
         );
     }
 }

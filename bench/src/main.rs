@@ -2,10 +2,12 @@
 
 mod engine;
 mod grpc;
+mod layer;
 mod limiter;
 mod measure;
 mod on_redis;
 mod overload;
+mod polite;
 mod process;
 
 use std::{alloc::System, process::ExitCode};
@@ -20,6 +22,8 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("algorithms", limiter::algorithms),
     ("engine", engine::run),
     ("redis", on_redis::run),
+    ("layer", layer::run),
+    ("polite", polite::run),
     ("grpc", grpc::run),
     ("overload", overload::run),
 ];

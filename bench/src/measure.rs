@@ -34,10 +34,15 @@ impl Keys {
 
     /// A uniformly random key.
     pub(crate) fn any(&mut self) -> &String {
+        let number = self.any_number();
+        self.nth(number)
+    }
+
+    pub(crate) fn any_number(&mut self) -> u64 {
         self.random ^= self.random << 13;
         self.random ^= self.random >> 7;
         self.random ^= self.random << 17;
-        self.nth(((u128::from(self.random) * u128::from(self.count)) >> 64) as u64)
+        ((u128::from(self.random) * u128::from(self.count)) >> 64) as u64
     }
 }
 

@@ -33,6 +33,14 @@ static_resources:
                             - request_headers: {header_name: authorization, descriptor_key: header.authorization, skip_if_absent: true}
                             - request_headers: {header_name: x-api-key, descriptor_key: header.x-api-key, skip_if_absent: true}
                 http_filters:
+                  # Of a repeated header Envoy would ask about the first, and the app might read the last.
+                  # This leaves one line. Add an entry for each header that a limit is keyed on.
+                  - name: envoy.filters.http.header_mutation
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation
+                      mutations:
+                        request_mutations:
+                          - append: {header: {key: x-api-key, value: "%REQ(x-api-key)%"}, append_action: OVERWRITE_IF_EXISTS, keep_empty_value: true}
                   - name: envoy.filters.http.ratelimit
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimit

@@ -9,7 +9,7 @@ use serde_saphyr::{FlowMap, FlowSeq};
 pub(crate) struct Draft {
     /// Opens the file.
     pub(crate) heading: String,
-    notes: Vec<String>,
+    pub(crate) notes: Vec<String>,
     /// The rules that are not in it.
     pub(crate) dropped: Vec<String>,
     pub(crate) settings: Settings,
@@ -107,6 +107,25 @@ pub(crate) enum Value {
 }
 
 impl Value {
+    /// False only if no text passes both.
+    pub(crate) fn may_overlap(&self, other: &Self) -> bool {
+        let (Value::Pattern(one), Value::Pattern(other)) = (self, other) else { return true };
+        let ends = |text| {
+            let mut runs = str::split(text, '*');
+            (runs.next().unwrap_or(text), runs.next_back())
+        };
+        match (ends(one), ends(other)) {
+            ((one, None), (other, None)) => one == other,
+            ((whole, None), (start, Some(end))) | ((start, Some(end)), (whole, None)) => {
+                whole.starts_with(start) && whole.ends_with(end)
+            }
+            ((start, Some(end)), (other_start, Some(other_end))) => {
+                (start.starts_with(other_start) || other_start.starts_with(start))
+                    && (end.ends_with(other_end) || other_end.ends_with(end))
+            }
+        }
+    }
+
     /// That very text, stars and all.
     pub(crate) fn exactly(text: &str) -> Self {
         match text.contains('*') {
@@ -167,7 +186,7 @@ impl Draft {
         add_once(&mut self.dropped, text.as_ref());
     }
 
-    /// Gives it a name of its own, if another limit has taken the one it wants.
+    /// Numbers the limits that want a name which another has taken.
     pub(crate) fn name_apart(&mut self) {
         let mut taken = std::collections::HashSet::new();
         for limit in &mut self.limits {

@@ -1,7 +1,5 @@
 //! Exact rate limiting, in one line or from a policy file.
 //!
-//! For one rate, use a [`Limiter`]. It needs no runtime and no clean-up:
-//!
 //! ```
 //! let limiter = tidegate::Limiter::new("100/s".parse()?);
 //! if limiter.check("alice").is_allowed() {
@@ -10,31 +8,56 @@
 //! # Ok::<(), tidegate::RateError>(())
 //! ```
 //!
-//! For several limits at once, tiers, matching and reloading, give a [`Policy`] to an [`Engine`].
-//! It is the engine behind `tidegate serve`, so one file gives the same decisions in both.
+//! # Which piece?
 //!
-//! To test either without waiting, give it a [`ManualClock`].
+//! | To limit | Use | Feature |
+//! |---|---|---|
+//! | Anything, at one rate for each key | [`Limiter::check`] | |
+//! | Your own calls to something else | [`Limiter::wait`], or [`Limiter::reserve`] to learn the delay first | |
+//! | The items of a stream | `Pace` | `stream` |
+//! | A function or method | `#[rate_limit("100/s", key = user_id)]` | `macros` |
+//! | An axum, tonic or hyper server | `http::RateLimitLayer` | `axum`, `tonic` or `tower` |
+//! | Anything, by several limits, tiers and concurrency | An `Engine` with a `Policy` | `policy` (default) |
+//! | The same, across many processes | `EngineBuilder::redis` | `redis` |
+//! | By asking a `tidegate serve` | `client::Client` | `client` |
+//! | Your calls to somebody's API, by what its headers say | `client::Polite`, a reqwest middleware | `polite` |
 //!
-//! | Feature | Adds |
-//! |---|---|
-//! | `policy` (default) | [`Policy`] and [`Engine`] |
-//! | `jwt` | Attributes from verified bearer tokens |
-//! | `http` | Attributes from, and answers as, the types of the `http` crate |
-//! | `redis` | One limit across many processes, through Redis |
+//! The layer, the attribute and the server all run the same `Engine`, so one policy file gives the same
+//! decisions in each. `jwt` adds attributes from verified bearer tokens, and `http` works with the `http`
+//! crate's types without tower.
+//!
+//! The default features bring no async runtime, and whatever waits here works on any. Only the layer and
+//! the two clients need tokio.
+//!
+//! # Testing
+//!
+//! Give a builder a [`ManualClock`]. Limits then refill, and waits end, only when you move it.
 
+#[cfg(feature = "macros")]
+#[doc(hidden)]
+pub mod attribute;
+#[cfg(any(feature = "client", feature = "polite"))]
+pub mod client;
 mod clock;
 mod key;
 mod limiter;
+mod lines;
+mod refused;
 mod store;
 mod verdict;
 
 pub use clock::{Clock, ManualClock};
 pub use jiff::tz::TimeZone;
 pub use key::Key;
-pub use limiter::{Limiter, LimiterBuilder};
+#[cfg(feature = "stream")]
+pub use limiter::Pace;
+pub use limiter::{Limiter, LimiterBuilder, Reservation, Wait};
+pub use refused::Refused;
 pub use store::memory::MemoryUsage;
 pub use tidegate_core::{Algorithm, QuotaError, Rate, RateError};
 pub use verdict::Verdict;
+#[cfg(feature = "macros")]
+pub use {attribute::set_engine, tidegate_macros::rate_limit};
 
 #[cfg(feature = "policy")]
 pub mod document;

@@ -18,8 +18,9 @@ use crate::policy::attributes::{Peer, Source};
 #[must_use]
 pub struct Request<'a> {
     attributes: SmallVec<[(Cow<'a, str>, Cow<'a, str>); 4]>,
-    cost: u64,
-    settles: bool,
+    pub(crate) cost: u64,
+    pub(crate) settles: bool,
+    pub(crate) only: Option<&'a str>,
 }
 
 /// A request that cannot be decided. Nothing was charged; over HTTP it is a 400.
@@ -38,11 +39,22 @@ pub enum RequestError {
     /// A [`Call`](crate::Call) that Envoy would never make. This says how.
     #[error("{0}")]
     BadCall(&'static str),
+    /// It asked for [one limit](Request::only) that the policy does not have.
+    #[error("the policy has no limit named `{0}`")]
+    UnknownLimit(String),
+    /// The policy reads `ip`, and the server did not supply the peer's address. This is the server's
+    /// fault, and over HTTP a 500.
+    #[error(
+        "the rate limit policy needs the client's address, and the server does not supply it. With axum, \
+         serve `into_make_service_with_connect_info::<SocketAddr>()` and turn on tidegate's `axum` feature; \
+         with tonic, its `tonic` feature; otherwise call `RateLimitLayer::for_peer` or `peer_from`"
+    )]
+    NoPeer,
 }
 
 impl Default for Request<'_> {
     fn default() -> Self {
-        Self { attributes: SmallVec::new(), cost: 1, settles: false }
+        Self { attributes: SmallVec::new(), cost: 1, settles: false, only: None }
     }
 }
 
@@ -75,6 +87,13 @@ impl<'a> Request<'a> {
     #[inline]
     pub fn cost(mut self, cost: u64) -> Self {
         self.cost = cost;
+        self
+    }
+
+    /// Applies only the limit of that name, whether or not its `match` holds. `deny`, `allow` and the
+    /// limit's `except` still count.
+    pub fn only(mut self, limit: &'a str) -> Self {
+        self.only = Some(limit);
         self
     }
 
@@ -127,8 +146,8 @@ impl Source for Request<'_> {
         self.settles
     }
 
-    fn is_preflight(&self) -> bool {
-        false
+    fn only(&self) -> Option<&str> {
+        self.only
     }
 }
 

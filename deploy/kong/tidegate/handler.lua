@@ -69,7 +69,6 @@ local function ask(config, text)
   else
     socket:setkeepalive(60000, 64)
   end
-  assert(not headers["www-authenticate"], "the token is missing or wrong")
   return status, headers, body
 end
 

@@ -35,6 +35,9 @@ pub(crate) fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<ExitCode>
     // What is printed is known to load.
     Policy::from_document(&Document::new("the imported policy", &yaml))?;
     out.write_all(yaml.as_bytes())?;
+    for note in &draft.notes {
+        eprintln!("note: {note}");
+    }
     for dropped in &draft.dropped {
         eprintln!("not carried over: {dropped}");
     }

@@ -172,11 +172,6 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
         server.open("--proxy", address, tls, || {
             Http::new(Proxy::new(engine.clone(), settings.clone(), lifecycle.clone()))
         })?;
-        for name in engine.policy().caller_attributes() {
-            tracing::warn!(
-                "no request through the proxy has `{name}`; derive it under `attributes`"
-            );
-        }
     }
     // Last, so that a port that was asked for wins over this one's default.
     server.open_optional("--grpc", (api.grpc, (Ipv4Addr::LOCALHOST, 8081).into()), tls, || {

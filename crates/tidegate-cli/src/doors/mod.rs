@@ -4,14 +4,9 @@ pub(crate) mod api;
 pub(crate) mod envoy;
 pub(crate) mod proxy;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use bytes::Bytes;
-use http::{Response, StatusCode};
-use tidegate::{
-    Decision, Engine,
-    http::{HttpRequest, error_response},
-};
+use tidegate::Engine;
 
 use crate::server::Lifecycle;
 
@@ -34,19 +29,15 @@ pub(crate) fn whole_millis(wait: Duration) -> u64 {
     wait.as_micros().div_ceil(1_000).try_into().unwrap_or(u64::MAX)
 }
 
-/// Decides a request and waits for its turn, or gives the response that turns it away.
-async fn admit(engine: &Engine, request: HttpRequest<'_>) -> Result<Decision, Response<Bytes>> {
-    let pending = engine.submit_http(&request).map_err(|error| {
-        let mut response = error_response(StatusCode::BAD_REQUEST, &error.to_string());
-        request.let_the_page_read(&mut response);
-        response
-    })?;
-    let decision = pending.await;
-    if !decision.is_allowed() {
-        return Err(request.refusal(&decision));
+/// Keeps a complaint that a flood would repeat from filling the log.
+#[derive(Default)]
+struct Seldom(parking_lot::Mutex<Option<Instant>>);
+
+impl Seldom {
+    fn is_due(&self, every: Duration) -> bool {
+        let mut last = self.0.lock();
+        let is_due = last.is_none_or(|last| last.elapsed() >= every);
+        *last = if is_due { Some(Instant::now()) } else { *last };
+        is_due
     }
-    if !decision.delay().is_zero() {
-        tokio::time::sleep(decision.delay()).await;
-    }
-    Ok(decision)
 }

@@ -2,17 +2,14 @@
 
 use std::{io, sync::Arc};
 
-use tidegate::{Engine, LoadError, Policy};
+use tidegate::{Engine, LoadError, Policy, document::Change};
 use tokio::task::spawn_blocking;
 
-use super::{
-    jwks,
-    watch::{Cause, Watch},
-};
+use super::{jwks, watch::Watch};
 use crate::{net::ServerTls, policy_source::PolicySource};
 
 pub(super) async fn follow_policy(engine: Arc<Engine>, source: PolicySource) -> io::Result<()> {
-    let mut watch = Watch::new(engine.policy().files().to_vec())?;
+    let mut watch = Watch::new(engine.policy().files())?;
     let mut last_error = None;
     loop {
         let cause = watch.changed().await;
@@ -21,11 +18,11 @@ pub(super) async fn follow_policy(engine: Arc<Engine>, source: PolicySource) -> 
             move || (source.other_files(), source.load())
         });
         let (other_files, loaded) = loaded.await?;
-        let mut follow = |files: &[_]| watch.follow(&[files, &other_files].concat());
+        let mut follow = |files: &[_]| watch.files.follow(&[files, &other_files].concat());
         let result = match loaded {
             Ok((policy, warnings)) => {
                 follow(policy.files());
-                let is_news = cause == Cause::Hangup
+                let is_news = cause.is_none()
                     || last_error.is_some()
                     || policy.version() != engine.policy().version();
                 if is_news {
@@ -45,7 +42,7 @@ pub(super) async fn follow_policy(engine: Arc<Engine>, source: PolicySource) -> 
             }
         };
         let error = result.err();
-        if cause != Cause::NewlyWatched || error != last_error {
+        if cause != Some(Change::Possible) || error != last_error {
             for problem in error.iter().flat_map(|error| error.lines()) {
                 tracing::error!("reload failed, and the old policy stays in force: {problem}");
             }
@@ -75,11 +72,11 @@ async fn install(engine: &Engine, policy: Policy) -> Result<(), String> {
 }
 
 pub(super) async fn follow_certificate(tls: Arc<ServerTls>) -> io::Result<()> {
-    let mut watch = Watch::new(tls.files())?;
+    let mut watch = Watch::new(&tls.files())?;
     loop {
         let cause = watch.changed().await;
         match tls.reload() {
-            Ok(()) if cause == Cause::NewlyWatched => {}
+            Ok(()) if cause == Some(Change::Possible) => {}
             Ok(()) => tracing::info!("certificate reloaded"),
             Err(error) => tracing::error!("the old certificate stays in force: {error:#}"),
         }

@@ -3,15 +3,18 @@
 #![allow(clippy::unwrap_used)]
 
 mod api;
+mod api_client;
 mod commands;
 mod docs;
 mod envoy;
+mod examples;
 mod fleet;
 mod gateways;
 mod jwks;
 mod lifecycle;
 mod nginx;
 mod proxy;
+mod same_decisions;
 mod support;
 mod tls;
 mod work;

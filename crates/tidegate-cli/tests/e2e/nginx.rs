@@ -28,8 +28,7 @@ impl Pair {
             &http.replace("LISTEN", &format!("listen 127.0.0.1:{port}")),
         );
         let nginx = start_nginx(&folder, "", "include conf.d/*.conf;", port);
-        let (code, policy) = folder.run("import nginx nginx.conf").await;
-        assert_eq!(code, 0, "{http}\n{policy}");
+        let policy = folder.output("import nginx nginx.conf").await;
         let server = Server::proxying(&policy, &app.url, "--threads 1").await;
         let ports = [port, server.proxy.rsplit(':').next().unwrap().parse().unwrap()];
         Self { ports, texts: format!("{http}\n{policy}"), _running: (nginx, server, folder) }
@@ -103,8 +102,9 @@ fn random_locations(random: &mut Rng, bursts: &[u8], within: &str, depth: usize)
             _ => random_locations(random, bursts, &path, depth + 1),
         };
         let answer = if random.u8(..8) == 0 { "return 204;" } else { "empty_gif;" };
+        let space = if random.bool() { " " } else { "" };
         format!(
-            "location {modifier} {path} {{ {answer} {}\n{nested}}}\n",
+            "location {modifier}{space}{path} {{ {answer} {}\n{nested}}}\n",
             random_limits(random, bursts)
         )
     };
@@ -248,7 +248,37 @@ async fn what_cannot_be_carried_over_is_named() {
             "Use --port",
         ),
         ("location /a { limit_req zone=z; return 200; }", 0, "`return` answers before"),
-        ("rewrite ^/b /a last; location /a { limit_req zone=z; }", 0, "`rewrite` is not followed"),
+        ("rewrite ^/b /a last; location /a { limit_req zone=z; }", 1, "that `rewrite` sends to /a"),
+        (
+            "location / { try_files $uri /i.php?$args; } location ~ \\.php$ { limit_req zone=z; }",
+            1,
+            "`try_files` sends to",
+        ),
+        ("index i.php; location ~ \\.php$ { limit_req zone=z; }", 1, "`index` sends to /i.php"),
+        (
+            "limit_req zone=z; location / { error_page 418 = @app; return 418; } location @app {}",
+            1,
+            "sends to @app",
+        ),
+        ("limit_req zone=z; location / { try_files $uri /i.php; }", 0, "name: z"),
+        ("location /a { limit_req zone=z; rewrite ^ /b break; return 400; }", 0, "name: z"),
+        ("limit_req zone=z; location ~ ^/(?!a) {}", 1, "only PCRE"),
+        (
+            "server { listen 10.0.0.1:80; limit_req zone=z; } server { listen 10.0.0.2; limit_req zone=z; }",
+            1,
+            "address or port",
+        ),
+        (
+            "map $uri $k { default ''; } limit_req_zone $k zone=y:1m rate=1r/s; set $k 1; limit_req zone=y;",
+            1,
+            "which is set at",
+        ),
+        (
+            "map $request_uri $k { ~s= 1; } limit_req_zone $k zone=y:1m rate=1r/s; limit_req zone=y;",
+            1,
+            "a test of the query",
+        ),
+        ("proxy_set_header A b\nlimit_req zone=z;", 2, "is a `;` missing?"),
         ("limit_req zone=z; access_by_lua_block { x = '}' .. [[{]] -- {\n}", 0, "name: z"),
         ("include a.conf;", 2, "go round in a circle"),
         ("limit_req zone=z\nlimit_req_status 429;", 2, "a.conf:2: `limit_req` takes only"),
@@ -260,6 +290,16 @@ async fn what_cannot_be_carried_over_is_named() {
             .await;
         assert!(exit == code && output.contains(words), "{config}: {exit}\n{output}");
     }
+
+    let redirected = "server { server_name www.a; return 301 /; } server { listen 443; server_name a; limit_req zone=z; }";
+    let folder = Folder::with(&[]);
+    std::fs::write(
+        folder.path("a.conf"),
+        [b"# caf\xe9\r\n", zone.as_bytes(), redirected.as_bytes()].concat(),
+    )
+    .unwrap();
+    let policy = folder.output("import nginx a.conf").await;
+    assert!(policy.contains("name: z") && !policy.contains("www.a"), "{policy}");
 
     let dump = format!(
         "nginx: syntax is ok\n# configuration file /no/nginx.conf:\nhttp {{ {zone} include sites/*; }}\n\n\

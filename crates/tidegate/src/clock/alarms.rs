@@ -2,8 +2,9 @@
 
 use std::{
     collections::BTreeMap,
+    pin::Pin,
     sync::{LazyLock, Once},
-    task::Waker,
+    task::{Context, Poll, Waker},
     time::Duration,
 };
 
@@ -64,7 +65,7 @@ impl Clock {
         match &self.0 {
             Source::Manual(manual) => &manual.0.alarms,
             Source::System(_) => {
-                // Only a program in which some request has had to queue pays for the thread.
+                // Only a program in which something has had to wait pays for the thread.
                 static RINGER: Once = Once::new();
                 RINGER.call_once(|| {
                     drop(
@@ -76,6 +77,10 @@ impl Clock {
                 &SYSTEM_ALARMS
             }
         }
+    }
+
+    pub(crate) fn sleep_until(&self, until: Micros) -> Sleep {
+        Sleep { clock: self.clone(), until, alarm: None }
     }
 
     /// Look at the time again after setting one, as it may have passed meanwhile.
@@ -96,5 +101,23 @@ impl Drop for Alarm {
     fn drop(&mut self) {
         let waker = self.clock.alarms().set.lock().1.remove(&self.key);
         drop(waker);
+    }
+}
+
+/// Ready at a time on a [`Clock`].
+pub(crate) struct Sleep {
+    clock: Clock,
+    until: Micros,
+    alarm: Option<Alarm>,
+}
+
+impl Future for Sleep {
+    type Output = ();
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {
+        let is_due = |sleep: &Self| sleep.clock.now() >= sleep.until;
+        self.alarm =
+            (!is_due(&self)).then(|| self.clock.alarm(self.until, context.waker().clone()));
+        if is_due(&self) { Poll::Ready(()) } else { Poll::Pending }
     }
 }

@@ -1,6 +1,5 @@
 //! Where decisions get the time.
 
-#[cfg(feature = "policy")]
 mod alarms;
 
 use std::{
@@ -13,6 +12,8 @@ use std::{
 
 use parking_lot::Mutex;
 use tidegate_core::{MAX_TIME, Micros};
+
+pub(crate) use alarms::Sleep;
 
 /// The time source of a limiter or engine: the system's, or a [`ManualClock`].
 ///
@@ -72,7 +73,6 @@ pub struct ManualClock(Arc<Manual>);
 #[derive(Debug, Default)]
 struct Manual {
     now: AtomicU64,
-    #[cfg(feature = "policy")]
     alarms: alarms::Alarms,
 }
 
@@ -101,14 +101,12 @@ impl ManualClock {
         self.ring();
     }
 
-    /// The next time at which a queued request wants to be woken.
-    #[cfg(feature = "policy")]
+    /// The next time at which something that waits on this clock wants to be woken.
     pub fn next_alarm(&self) -> Option<SystemTime> {
         self.0.alarms.next().map(|at| UNIX_EPOCH + Duration::from_micros(at))
     }
 
     fn ring(&self) {
-        #[cfg(feature = "policy")]
         self.0.alarms.ring(self.0.now.load(Relaxed));
     }
 }
@@ -123,7 +121,7 @@ pub(crate) fn micros(duration: Duration) -> Micros {
     duration.as_micros().try_into().unwrap_or(Micros::MAX)
 }
 
-fn unix_micros(time: SystemTime) -> Micros {
+pub(crate) fn unix_micros(time: SystemTime) -> Micros {
     time.duration_since(UNIX_EPOCH).map_or(0, micros)
 }
 

@@ -6,6 +6,7 @@
 mod located;
 mod problem;
 mod text_or;
+mod watch;
 
 use std::{
     fs::File,
@@ -21,6 +22,7 @@ pub use located::{At, Entries, OneOrMany, Scalar};
 pub(crate) use problem::closest;
 pub use problem::{LoadError, Problem};
 pub use text_or::TextOr;
+pub use watch::{Change, Watch};
 
 /// The largest policy, test file or JWKS.
 pub(crate) const MAX_DOCUMENT_BYTES: u64 = 16 << 20;
@@ -83,8 +85,7 @@ impl Document {
         &self.path
     }
 
-    /// The text, without a byte order mark.
-    pub fn text(&self) -> &str {
+    pub(crate) fn text(&self) -> &str {
         &self.text
     }
 
@@ -99,6 +100,10 @@ impl Document {
                         "a value to match is text, a list or `{regex: ...}`",
                     )
                     .fix("write a name with a dot, such as `header.x-api-key: ...`");
+                }
+                if field == "domain" && expected.contains(&"limits") {
+                    return Problem::new(span, "this looks like a file of envoyproxy/ratelimit")
+                        .fix("pass `--from envoy`, or run `tidegate import envoy`");
                 }
                 Problem::unknown(span, "setting", field, expected)
             }

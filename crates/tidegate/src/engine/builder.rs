@@ -17,6 +17,12 @@ pub enum EngineError {
     /// A counter names its rate by number, and the numbers have run out.
     #[error("{}", TooManyRates)]
     TooManyRates,
+    /// The policy's file cannot be used.
+    #[error(transparent)]
+    Policy(#[from] crate::LoadError),
+    /// The policy's file cannot be followed.
+    #[error("cannot follow the policy's file: {0}")]
+    Follow(std::io::Error),
     /// Redis's settings are wrong.
     #[cfg(feature = "redis")]
     #[error(transparent)]
@@ -36,6 +42,7 @@ pub struct EngineBuilder {
     policy: Policy,
     max_memory: usize,
     clock: Option<Clock>,
+    reloads: bool,
     #[cfg(feature = "redis")]
     redis: Option<crate::RedisSettings>,
 }
@@ -46,6 +53,7 @@ impl EngineBuilder {
             policy,
             max_memory: DEFAULT_MAX_MEMORY,
             clock: None,
+            reloads: false,
             #[cfg(feature = "redis")]
             redis: None,
         }
@@ -59,6 +67,13 @@ impl EngineBuilder {
     /// Reads the time from a [`ManualClock`](crate::ManualClock). So will Redis, if there is one.
     pub fn clock(self, clock: impl Into<Clock>) -> Self {
         Self { clock: Some(clock.into()), ..self }
+    }
+
+    /// Follows the file that the policy was [loaded](Policy::load) from, and the files that it names, on a
+    /// thread that ends with the engine. A change is in force within a second. A bad file is logged through
+    /// `tracing`, and the old policy stays.
+    pub fn reloading(self) -> Self {
+        Self { reloads: true, ..self }
     }
 
     /// Shares the counters with every engine that uses the same Redis and prefix.
@@ -105,9 +120,13 @@ impl EngineBuilder {
         if stores.nodes().is_some() {
             stores.install(stores.loaded.load().policy.clone())?;
         }
+        let stores = Arc::new(stores);
+        if self.reloads {
+            super::follow::start(&stores).map_err(EngineError::Follow)?;
+        }
         Ok(Engine {
             desk: Arc::default(),
-            stores: Arc::new(stores),
+            stores,
             #[cfg(feature = "redis")]
             membership,
         })

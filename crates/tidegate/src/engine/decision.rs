@@ -8,12 +8,13 @@ use std::{
 };
 
 use arc_swap::Guard;
-use smallvec::SmallVec;
+
 use tidegate_core::{Micros, Outcome};
 
 use super::{
     Loaded,
     plan::{Denial, Planned, Role},
+    recycled::Recycled,
     stores::Charged,
     work::{Moved, Ticket},
 };
@@ -33,7 +34,7 @@ pub struct Decision {
     pub(crate) loaded: Guard<Arc<Loaded>>,
     pub(crate) now: Micros,
     pub(super) denial: Option<Denial>,
-    pub(crate) applied: SmallVec<[Applied; 3]>,
+    pub(crate) applied: Recycled<Applied>,
     deciding: usize,
     pub(super) store_failed: bool,
     pub(super) waited: Micros,
@@ -70,7 +71,7 @@ impl Decision {
             loaded,
             now,
             denial,
-            applied: SmallVec::new(),
+            applied: Recycled::default(),
             deciding: 0,
             store_failed: false,
             waited: 0,

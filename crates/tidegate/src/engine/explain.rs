@@ -9,7 +9,7 @@ use super::{
 use crate::{
     Policy, Request, RequestError,
     policy::{
-        attributes::{Attribute, Derivation, View, Views},
+        attributes::{Attribute, Derivation, View, one_view},
         limit::Limit,
         matching::AnyOf,
     },
@@ -46,7 +46,7 @@ impl Engine {
     pub fn explain(&self, request: &Request<'_>) -> Result<Explanation, RequestError> {
         let loaded = self.stores.loaded.load();
         let policy = &*loaded.policy;
-        let mut views = Views::new();
+        let mut views = one_view();
         policy.attributes.resolve(request, self.stores.clock.now(), &mut views)?;
 
         let denied = views.iter().find_map(|view| policy.deny.find(view));

@@ -13,6 +13,7 @@ use tidegate_core::{Ask, Micros};
 
 use super::{
     plan::{Planned, Role},
+    stores::Home,
     work::{Live, Moved},
 };
 #[cfg(feature = "redis")]
@@ -129,6 +130,16 @@ impl Loaded {
     #[cfg(feature = "redis")]
     pub(super) fn remote_counter(&self, planned: &Planned, id: CounterId) -> Option<Counter> {
         self.counters[planned.limit as usize].remote.as_ref()?.counter(planned, id)
+    }
+
+    /// Where all of a charge's counter is kept.
+    #[cfg_attr(not(feature = "redis"), allow(unused_variables))]
+    pub(super) fn homes(&self, planned: &Planned) -> Vec<Home> {
+        #[cfg(feature = "redis")]
+        if let Some(remote) = &self.counters[planned.limit as usize].remote {
+            return remote.ids(planned).map(Home::Redis).collect();
+        }
+        vec![Home::Memory]
     }
 
     fn gate(&self, planned: &Planned, moved: Moved) -> Option<&KnownRule> {

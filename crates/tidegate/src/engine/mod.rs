@@ -9,10 +9,13 @@ pub(crate) mod decision;
 mod explain;
 #[cfg(feature = "redis")]
 mod fleet;
+mod follow;
 mod loaded;
 mod pending;
 mod plan;
+mod recycled;
 mod stores;
+mod wait;
 mod work;
 
 use std::{
@@ -68,6 +71,11 @@ impl Engine {
     /// An engine on the system clock, with up to 1 GiB of counters in memory.
     pub fn new(policy: Policy) -> Result<Self, EngineError> {
         Self::builder(policy).build()
+    }
+
+    /// As [`new`](Self::new), with the policy in a file that is [followed](EngineBuilder::reloading).
+    pub fn from_file(path: impl AsRef<std::path::Path>) -> Result<Self, EngineError> {
+        Self::builder(Policy::load(path)?).reloading().build()
     }
 
     /// For Redis, another memory cap or a test clock.
@@ -136,10 +144,14 @@ impl Engine {
             return Pending::start(stores, Some(caller), admission.run(hears_end, may_queue));
         }
         if loaded.nodes.is_some() && !plan.charges.is_empty() {
-            let (shared, loaded, charges) =
-                (stores.clone(), Guard::into_inner(loaded), plan.charges.clone());
-            return Pending::start(stores, None, async move {
-                let charged = shared.charge(&loaded, &charges, true).await;
+            let (shared, loaded, charges) = (
+                stores.clone(),
+                Guard::into_inner(loaded),
+                plan.charges.iter().copied().collect::<recycled::Recycled<_>>(),
+            );
+            let caller = plan.patience.map(|_| Arc::<pending::Caller>::default());
+            return Pending::start(stores, caller.clone(), async move {
+                let charged = shared.charge(&loaded, &charges, true, caller.as_deref()).await;
                 Decision::of_charges(Guard::from_inner(loaded), &charges, &charged)
             });
         }
@@ -187,19 +199,22 @@ impl Engine {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn reload(&self, policy: Policy) -> Result<(), EngineError> {
-        let _alone = self.stores.reloading.lock();
-        #[cfg(feature = "jwt")]
-        if let (Some(new), Some(old)) =
-            (&policy.attributes.verifier, &self.policy().attributes.verifier)
-        {
-            new.inherit(old);
-        }
-        self.stores.install(Arc::new(policy))
+        self.stores.reload(policy)
+    }
+
+    #[cfg(any(feature = "tower", feature = "macros"))]
+    pub(crate) fn clock(&self) -> &crate::Clock {
+        &self.stores.clock
     }
 
     /// The policy in force.
     pub fn policy(&self) -> Arc<Policy> {
         self.stores.loaded.load().policy.clone()
+    }
+
+    /// [`Policy::trusts_proxy`], without the cost of taking the policy.
+    pub fn trusts_proxy(&self, ip: std::net::IpAddr) -> bool {
+        self.stores.loaded.load().policy.trusts_proxy(ip)
     }
 
     /// How many requests each shadow limit would have refused since the last call or reload.

@@ -4,7 +4,7 @@ use std::{
     future::poll_fn,
     pin::Pin,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicBool, Ordering::SeqCst},
     },
     task::{Context, Poll, Waker, ready},
@@ -20,7 +20,6 @@ use super::{Decision, stores::Stores};
 #[must_use = "a request that is not allowed should not go ahead"]
 pub struct Pending(Progress);
 
-#[expect(clippy::large_enum_variant, reason = "a decision in memory allocates nothing")]
 enum Progress {
     Ready(Decision),
     Working(Working),
@@ -39,11 +38,14 @@ pub(super) struct Caller {
     pub(super) has_left: AtomicBool,
     /// It waits for its turn or for a time, and not for Redis.
     pub(super) is_queued: AtomicBool,
+    /// Redis was too slow, and it has been decided without. This says whether it was allowed.
+    #[cfg_attr(not(feature = "redis"), allow(dead_code))]
+    pub(super) superseded: OnceLock<bool>,
 }
 
 impl Pending {
     #[inline]
-    pub(super) fn ready(decision: Decision) -> Self {
+    pub(crate) fn ready(decision: Decision) -> Self {
         Self(Progress::Ready(decision))
     }
 
@@ -61,6 +63,24 @@ impl Pending {
                 caller,
                 stores: stores.clone(),
             })),
+        }
+    }
+
+    /// The decision, if it has been made.
+    #[cfg(feature = "tower")]
+    #[inline]
+    pub(crate) fn try_take(self) -> Result<Decision, Self> {
+        match self.0 {
+            Progress::Ready(decision) => Ok(decision),
+            progress => Err(Self(progress)),
+        }
+    }
+
+    /// Drops it for a decision that was made without Redis. What Redis has charged stays only if that one
+    /// `is_allowed`, and this node's own counters are not charged again.
+    pub(super) fn supersede(self, is_allowed: bool) {
+        if let Progress::Working(Working { caller: Some(caller), .. }) = &self.0 {
+            let _ = caller.superseded.set(is_allowed);
         }
     }
 

@@ -2,17 +2,16 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use smallvec::SmallVec;
 use tidegate_core::{Micros, control::WHOLE};
 
-use super::{Loaded, work::Moved};
+use super::{Loaded, recycled::Recycled, work::Moved};
 #[cfg(feature = "redis")]
 use crate::store::redis::naming;
 use crate::{
     Policy, RequestError,
     key::Parts,
     policy::{
-        attributes::{Source, View, Views, value::Value},
+        attributes::{Source, View, one_view, value::Value},
         limit::{Cost, Limit, Tier},
         matching::Candidates,
         spec::OnMissing,
@@ -25,7 +24,7 @@ use crate::{
 pub(super) struct Plan {
     pub(super) denial: Option<Denial>,
     /// In the order of the file.
-    pub(super) charges: SmallVec<[Planned; 4]>,
+    pub(super) charges: Recycled<Planned>,
     /// Whether there is more to it than charging rates.
     pub(super) is_work: bool,
     pub(super) settles: bool,
@@ -38,6 +37,13 @@ pub(super) struct Plan {
 }
 
 impl Plan {
+    /// Has the request refused if its turn at a bucket would come later than this.
+    #[inline]
+    pub(super) fn wait_at_most(&mut self, patience: Micros, loaded: &Loaded) {
+        self.patience = Some(patience);
+        self.is_work |= self.charges.iter().any(|charge| loaded.limit(charge).may_delay());
+    }
+
     /// Which limit takes the place of this one.
     pub(super) fn replacer(&self, policy: &Policy, limit: u32) -> Option<u32> {
         let replaces = |other: &u32| policy.limits[*other as usize].replaces.contains(&limit);
@@ -216,7 +222,7 @@ impl Loaded {
         plan: &mut Plan,
     ) -> Result<(), RequestError> {
         let policy = &self.policy;
-        let mut views = Views::new();
+        let mut views = one_view();
         policy.attributes.resolve(source, now, &mut views)?;
         if views.iter().any(|view| policy.deny.find(view).is_some()) {
             plan.denial = Some(Denial::Listed);
@@ -224,7 +230,12 @@ impl Loaded {
         } else if let Some(charge) = instead {
             plan.charges.push(charge);
         } else {
-            for &limit in policy.index.candidates(&views, &mut Candidates::new()) {
+            let mut found = Candidates::new();
+            let limits = match source.only() {
+                Some(name) => std::slice::from_ref(policy.position_of(name)?),
+                None => policy.index.candidates(&views, &mut found),
+            };
+            for &limit in limits {
                 if let Standing::Denies(part) = self.plan_limit(limit, source, &views, plan)? {
                     plan.denial = Some(Denial::MissingKey { limit: limit as usize, part });
                     plan.charges.clear();
@@ -245,8 +256,11 @@ impl Loaded {
         plan: &mut Plan,
     ) -> Result<Standing, RequestError> {
         let limit = &self.policy.limits[position as usize];
-        let selected =
-            |view: &&View<'_>| limit.selects.is_empty() || limit.selects.find(view).is_some();
+        let selected = |view: &&View<'_>| {
+            limit.selects.is_empty()
+                || source.only().is_some()
+                || limit.selects.find(view).is_some()
+        };
         let mut matching = views.iter().filter(selected).peekable();
         if matching.peek().is_none() {
             return Ok(Standing::NoMatch);

@@ -5,18 +5,21 @@ use std::{hash::RandomState, sync::Arc};
 
 use arc_swap::{ArcSwap, Guard};
 use parking_lot::Mutex;
-use smallvec::SmallVec;
+
 use tidegate_core::{Micros, Outcome};
 
 use super::{
     EngineError, Loaded,
+    pending::Caller,
     plan::{Denial, Planned},
-    work::{Lines, Reports},
+    recycled::Recycled,
+    work::Reports,
 };
 #[cfg(feature = "redis")]
 use crate::store::redis::{RedisStore, naming::CounterId};
 use crate::{
     Clock, Policy,
+    lines::Lines,
     store::memory::{Amendment, MemoryStore},
 };
 
@@ -36,7 +39,7 @@ pub(super) struct Stores {
 /// What the stores said to a list of charges.
 pub(super) struct Charged {
     /// One for each charge. `None` if its limit had no say.
-    pub(super) answers: SmallVec<[Option<Answer>; 4]>,
+    pub(super) answers: Recycled<Option<Answer>>,
     pub(super) is_admitted: bool,
     pub(super) denial: Option<Denial>,
     pub(super) time: Micros,
@@ -72,6 +75,17 @@ impl Stores {
         loaded
     }
 
+    pub(super) fn reload(&self, policy: Policy) -> Result<(), EngineError> {
+        let _alone = self.reloading.lock();
+        #[cfg(feature = "jwt")]
+        if let (Some(new), Some(old)) =
+            (&policy.attributes.verifier, &self.loaded.load().policy.attributes.verifier)
+        {
+            new.inherit(old);
+        }
+        self.install(Arc::new(policy))
+    }
+
     pub(super) fn install(&self, policy: Arc<Policy>) -> Result<(), EngineError> {
         let old = self.loaded.load();
         let loaded = Loaded::new(
@@ -97,17 +111,19 @@ impl Stores {
     }
 
     /// Asks every counter and, if `charge` is set, charges all or none.
+    #[cfg_attr(not(feature = "redis"), allow(unused_variables))]
     pub(super) async fn charge(
         &self,
         loaded: &Arc<Loaded>,
         charges: &[Planned],
         charge: bool,
+        caller: Option<&Caller>,
     ) -> Charged {
         let now = self.clock.now();
         #[cfg(feature = "redis")]
         if let Some(redis) = &self.redis {
             return super::fleet::Attempt::new(self, redis, loaded, charges, charge, now)
-                .run()
+                .run(caller)
                 .await;
         }
         self.charge_in_memory(loaded, charges, charge, now)
@@ -123,7 +139,7 @@ impl Stores {
     ) -> Charged {
         charges.iter().for_each(|planned| self.memory.prefetch(planned.key));
         let mut charged = Charged {
-            answers: SmallVec::new(),
+            answers: Recycled::default(),
             is_admitted: charge,
             denial: None,
             time: now,

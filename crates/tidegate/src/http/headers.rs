@@ -13,11 +13,12 @@ use crate::{
     policy::limit::{Kind, Limit, Tier},
 };
 
-const LIMIT: HeaderName = HeaderName::from_static("x-ratelimit-limit");
-const REMAINING: HeaderName = HeaderName::from_static("x-ratelimit-remaining");
-const RESET: HeaderName = HeaderName::from_static("x-ratelimit-reset");
-const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
-const STANDING: HeaderName = HeaderName::from_static("ratelimit");
+static RETRY_AFTER: HeaderName = header::RETRY_AFTER;
+static LIMIT: HeaderName = HeaderName::from_static("x-ratelimit-limit");
+static REMAINING: HeaderName = HeaderName::from_static("x-ratelimit-remaining");
+static RESET: HeaderName = HeaderName::from_static("x-ratelimit-reset");
+static POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
+static STANDING: HeaderName = HeaderName::from_static("ratelimit");
 
 /// What a page on another origin needs leave to read.
 pub(super) const EXPOSED: HeaderValue = HeaderValue::from_static(
@@ -70,7 +71,11 @@ impl Value {
     }
 
     #[inline]
-    fn finish(&mut self, name: HeaderName, emit: &mut impl FnMut(HeaderName, &[u8])) {
+    fn finish(
+        &mut self,
+        name: &'static HeaderName,
+        emit: &mut impl FnMut(&'static HeaderName, &[u8]),
+    ) {
         emit(name, &self.0);
         self.0.clear();
     }
@@ -89,7 +94,7 @@ impl Decision {
     pub fn write_headers(&self, headers: &mut HeaderMap) {
         let Some(remaining) = self.remaining().or(self.retry_after().map(|_| 0)) else { return };
         let theirs =
-            headers.get(REMAINING).and_then(|value| value.to_str().ok()?.parse::<u64>().ok());
+            headers.get(&REMAINING).and_then(|value| value.to_str().ok()?.parse::<u64>().ok());
         let keeps_theirs = theirs.is_some_and(|theirs| theirs < remaining);
         // The values share one allocation.
         let mut values = BytesMut::with_capacity(256);
@@ -98,9 +103,9 @@ impl Decision {
             values.put_slice(value);
             // Only visible ASCII is ever written.
             let Ok(value) = HeaderValue::from_maybe_shared(values.split().freeze()) else { return };
-            if name == POLICY || name == STANDING {
+            if std::ptr::eq(name, &POLICY) || std::ptr::eq(name, &STANDING) {
                 headers.append(name, value);
-            } else if !keeps_theirs || name == header::RETRY_AFTER {
+            } else if !keeps_theirs || std::ptr::eq(name, &RETRY_AFTER) {
                 headers.insert(name, value);
             }
         });
@@ -111,21 +116,21 @@ impl Decision {
 
     /// Hands over each of those headers, for a response that is not a `HeaderMap`.
     #[inline]
-    pub fn each_header(&self, mut emit: impl FnMut(HeaderName, &[u8])) {
+    pub fn each_header(&self, mut emit: impl FnMut(&'static HeaderName, &[u8])) {
         let (mut value, emit) = (Value::default(), &mut emit);
         if let Some(wait) = self.retry_after() {
-            value.number(whole_seconds(micros(wait))).finish(header::RETRY_AFTER, emit);
+            value.number(whole_seconds(micros(wait))).finish(&RETRY_AFTER, emit);
         }
         // A breaker has no amounts to report.
         let has_amounts = |applied: &&Applied| !self.limit_of(applied).tiers.is_empty();
         let Some(deciding) = self.deciding().filter(has_amounts) else { return };
         let (outcome, labels) = (&deciding.outcome, &self.loaded.labels);
         let remaining = outcome.remaining();
-        value.number(outcome.capacity()).finish(LIMIT, emit);
-        value.number(remaining).finish(REMAINING, emit);
+        value.number(outcome.capacity()).finish(&LIMIT, emit);
+        value.number(remaining).finish(&REMAINING, emit);
         value
             .number(whole_seconds(self.now.saturating_add(outcome.reset_after())))
-            .finish(RESET, emit);
+            .finish(&RESET, emit);
 
         for (nth, applied) in self.applied.iter().enumerate().filter(|(_, one)| has_amounts(one)) {
             // Several descriptors may have reached one limit.
@@ -155,7 +160,7 @@ impl Decision {
                 None => value.text(&label.policies[tier]),
             };
         }
-        value.finish(POLICY, emit);
+        value.finish(&POLICY, emit);
 
         let more_after = match outcome.retry() {
             // A place in a queue comes free before a token does.
@@ -163,6 +168,6 @@ impl Decision {
             _ => outcome.more_after(),
         };
         value.text(&labels[deciding.limit as usize].name).text(";r=").number(remaining);
-        value.text(";t=").number(whole_seconds(more_after)).finish(STANDING, emit);
+        value.text(";t=").number(whole_seconds(more_after)).finish(&STANDING, emit);
     }
 }

@@ -16,9 +16,13 @@
 //! ```
 
 mod headers;
+#[cfg(feature = "tower")]
+mod layer;
 mod refusal;
 mod request;
 
 pub(crate) use headers::Labels;
+#[cfg(feature = "tower")]
+pub use layer::{InFlight, RateLimit, RateLimitLayer, ResponseBody, ResponseFuture};
 pub use refusal::error_response;
 pub use request::HttpRequest;

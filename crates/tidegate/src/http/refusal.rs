@@ -7,7 +7,7 @@ use super::{
     HttpRequest,
     headers::{EXPOSED, whole_seconds},
 };
-use crate::{Decision, clock::micros, policy::limit::Fallback};
+use crate::{Decision, RequestError, clock::micros, policy::limit::Fallback};
 
 /// An error in the JSON shape that every refusal has: `{"error": ..., "message": ...}`.
 pub fn error_response(status: StatusCode, message: &str) -> Response<Bytes> {
@@ -31,10 +31,9 @@ pub fn error_response(status: StatusCode, message: &str) -> Response<Bytes> {
 }
 
 impl Decision {
-    /// The whole response that a gateway should send a refused client. It would read a 2xx fallback as
-    /// leave to pass the request on, and so gets the usual refusal instead.
-    pub fn refusal_for_gateway(&self) -> Response<Bytes> {
-        self.refusal(self.fallback(true))
+    /// The headers and body for Envoy to send a refused client. The status is Envoy's to choose.
+    pub fn refusal_for_envoy(&self) -> Response<Bytes> {
+        self.refusal(self.status(), self.fallback(true))
     }
 
     fn fallback(&self, is_for_gateway: bool) -> Option<&Fallback> {
@@ -43,8 +42,7 @@ impl Decision {
         (!reads_as_allowed).then_some(fallback)
     }
 
-    fn refusal(&self, fallback: Option<&Fallback>) -> Response<Bytes> {
-        let status = fallback.and_then(|fallback| fallback.status).unwrap_or(self.status());
+    fn refusal(&self, status: u16, fallback: Option<&Fallback>) -> Response<Bytes> {
         let status = StatusCode::from_u16(status).unwrap_or(StatusCode::TOO_MANY_REQUESTS);
         let mut response = error_response(status, &self.message());
         self.write_headers(response.headers_mut());
@@ -81,12 +79,32 @@ impl HttpRequest<'_> {
     /// The whole response for a `decision` that refused this request, or its limit's `fallback`.
     pub fn refusal(&self, decision: &Decision) -> Response<Bytes> {
         let fallback = decision.fallback(self.is_from_gateway()).filter(|_| !self.is_grpc());
-        let mut response = decision.refusal(fallback);
+        let status = fallback.and_then(|fallback| fallback.status).unwrap_or(decision.status());
+        let mut response = decision.refusal(status, fallback);
         if !response.headers().contains_key(header::ACCESS_CONTROL_ALLOW_ORIGIN) {
             self.let_the_page_read(&mut response);
         }
         if self.is_grpc() && !self.is_from_gateway() {
-            into_grpc(decision, &mut response);
+            into_grpc(
+                decision.status(),
+                &decision.message(),
+                decision.retry_after(),
+                &mut response,
+            );
+        }
+        response
+    }
+
+    /// The whole response for this request, which could not be decided.
+    pub fn rejection(&self, error: &RequestError) -> Response<Bytes> {
+        let status = match error {
+            RequestError::NoPeer => StatusCode::INTERNAL_SERVER_ERROR,
+            _ => StatusCode::BAD_REQUEST,
+        };
+        let mut response = error_response(status, &error.to_string());
+        self.let_the_page_read(&mut response);
+        if self.is_grpc() && !self.is_from_gateway() {
+            into_grpc(status.as_u16(), &error.to_string(), None, &mut response);
         }
         response
     }
@@ -122,11 +140,20 @@ fn apply(fallback: &Fallback, response: &mut Response<Bytes>) {
 }
 
 /// A gRPC client would take a bare 429 for an outage.
-fn into_grpc(decision: &Decision, response: &mut Response<Bytes>) {
+fn into_grpc(
+    status: u16,
+    message: &str,
+    wait: Option<std::time::Duration>,
+    response: &mut Response<Bytes>,
+) {
+    const INVALID_ARGUMENT: u16 = 3;
     const PERMISSION_DENIED: u16 = 7;
     const RESOURCE_EXHAUSTED: u16 = 8;
+    const INTERNAL: u16 = 13;
     const UNAVAILABLE: u16 = 14;
-    let code = match decision.status() {
+    let code = match status {
+        400 => INVALID_ARGUMENT,
+        500 => INTERNAL,
         403 => PERMISSION_DENIED,
         503 => UNAVAILABLE,
         _ => RESOURCE_EXHAUSTED,
@@ -136,13 +163,13 @@ fn into_grpc(decision: &Decision, response: &mut Response<Bytes>) {
     let headers = response.headers_mut();
     headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
     headers.insert("grpc-status", code.into());
-    let message = decision.message();
-    let message = percent_encoding::utf8_percent_encode(&message, percent_encoding::CONTROLS);
+
+    let message = percent_encoding::utf8_percent_encode(message, percent_encoding::CONTROLS);
     headers.extend(
         HeaderValue::try_from(message.to_string())
             .map(|text| (HeaderName::from_static("grpc-message"), text)),
     );
-    if let Some(wait) = decision.retry_after() {
+    if let Some(wait) = wait {
         headers.insert("grpc-retry-pushback-ms", micros(wait).div_ceil(1_000).into());
     }
 }

@@ -13,7 +13,7 @@ use crate::{
 #[derive(Clone, Copy, Debug)]
 pub struct HttpRequest<'a> {
     pub(super) head: &'a Parts,
-    peer: Peer,
+    pub(super) peer: Peer,
 }
 
 impl<'a> HttpRequest<'a> {
@@ -93,10 +93,6 @@ impl Source for HttpRequest<'_> {
 
     fn hears_end(&self) -> bool {
         !self.is_from_gateway()
-    }
-
-    fn settles(&self) -> bool {
-        false
     }
 
     fn is_preflight(&self) -> bool {

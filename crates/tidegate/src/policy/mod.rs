@@ -1,6 +1,7 @@
 //! The policy file: parsed, checked and compiled.
 
 pub(crate) mod attributes;
+mod builder;
 mod compile;
 mod describe;
 pub(crate) mod limit;
@@ -16,6 +17,7 @@ use std::{
 use crate::document::{Document, LoadError};
 #[cfg(feature = "jwt")]
 pub use attributes::jwt::{JwksError, RemoteKeys};
+pub use builder::{Limit, PolicyBuilder};
 pub use spec::PolicySpec;
 
 /// A checked policy, ready for an [`Engine`](crate::Engine). `Display` says it in plain words.
@@ -38,6 +40,7 @@ pub struct Policy {
     pub(crate) descriptor_limits: Option<Vec<String>>,
     /// Over the limits' `match`.
     pub(crate) index: matching::Index,
+    positions: foldhash::HashMap<String, u32>,
     caller_attributes: Vec<String>,
     warnings: Vec<String>,
     files: Vec<PathBuf>,
@@ -51,6 +54,15 @@ impl Policy {
 
     pub(crate) fn written_limits(&self) -> &[limit::Limit] {
         &self.limits[..self.limits.len() - Self::DESCRIPTOR_PERIODS.len()]
+    }
+
+    pub(crate) fn position_of(&self, name: &str) -> Result<&u32, crate::RequestError> {
+        self.positions.get(name).ok_or_else(|| crate::RequestError::UnknownLimit(name.to_owned()))
+    }
+
+    /// To write a policy in code instead of in a file.
+    pub fn builder() -> PolicyBuilder {
+        PolicyBuilder::default()
     }
 
     /// Reads a YAML or JSON file, and the tables and keys that it names.

@@ -33,10 +33,10 @@ fn a_refusal_says_when_to_come_back() {
         lines(response.headers()),
         [
             "content-type: application/json",
+            "retry-after: 30",
             "x-ratelimit-limit: 3",
             "x-ratelimit-remaining: 0",
             &format!("x-ratelimit-reset: {}", START + 91),
-            "retry-after: 30",
             r#"ratelimit-policy: "search";q=2;w=60, "%E6%80%BB";q=1;w=2"#,
             r#"ratelimit: "search";r=0;t=30"#,
             "cache-control: no-store",

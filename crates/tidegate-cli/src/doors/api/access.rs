@@ -8,13 +8,14 @@ use http::{HeaderMap, HeaderValue, Response, StatusCode, header};
 use subtle::ConstantTimeEq;
 use tidegate::http::error_response;
 
-use crate::server::Caller;
+use crate::{doors::Seldom, server::Caller};
 
 /// What a caller must show. With both a token and certificates set, it must show both.
 #[derive(Clone, Default)]
 pub(crate) struct Access {
     token: Option<Arc<str>>,
     needs_certificate: bool,
+    complaints: Arc<Seldom>,
 }
 
 impl Access {
@@ -26,7 +27,7 @@ impl Access {
             token.is_none_or(fits_a_header),
             "the token must be one word of visible ASCII, and not empty"
         );
-        Ok(Self { token: token.map(Arc::from), needs_certificate })
+        Ok(Self { token: token.map(Arc::from), needs_certificate, complaints: Arc::default() })
     }
 
     pub(crate) fn is_open(&self) -> bool {
@@ -35,13 +36,21 @@ impl Access {
 
     /// What the caller has failed to show.
     pub(crate) fn lack(&self, headers: &HeaderMap, caller: Caller) -> Option<&'static str> {
-        if self.needs_certificate && !caller.has_certificate {
+        let lack = if self.needs_certificate && !caller.has_certificate {
             Some("Connect with a client certificate.")
         } else if self.token.as_ref().is_some_and(|token| !carries(headers, token)) {
             Some("Send the server's token in X-Tidegate-Token, or as a bearer token.")
         } else {
             None
+        };
+        // A gateway may take this for an outage, and let everything through without a word.
+        if lack.is_some() && self.complaints.is_due(std::time::Duration::from_secs(60)) {
+            tracing::warn!(
+                "turned away a call from {}, which lacks the token or certificate",
+                caller.ip
+            );
         }
+        lack
     }
 
     pub(crate) fn refusal(&self, headers: &HeaderMap, caller: Caller) -> Option<Response<Bytes>> {

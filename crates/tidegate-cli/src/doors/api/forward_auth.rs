@@ -3,9 +3,9 @@
 use bytes::Bytes;
 use http::{Request, Response, StatusCode, header};
 use hyper::body::Incoming;
-use tidegate::{Engine, http::HttpRequest};
+use tidegate::{Decision, Engine, http::HttpRequest};
 
-use crate::{doors::admit, server::Caller};
+use crate::server::Caller;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Gateway {
@@ -13,6 +13,18 @@ pub(super) enum Gateway {
     Relaying,
     /// It turns any refusal but 401 and 403 into a 500, and drops the connection if there is a body.
     Nginx,
+}
+
+/// Decides a request and waits for its turn, or gives the response that turns it away.
+async fn admit(engine: &Engine, request: HttpRequest<'_>) -> Result<Decision, Response<Bytes>> {
+    let decision = engine.submit_http(&request).map_err(|error| request.rejection(&error))?.await;
+    if !decision.is_allowed() {
+        return Err(request.refusal(&decision));
+    }
+    if !decision.delay().is_zero() {
+        tokio::time::sleep(decision.delay()).await;
+    }
+    Ok(decision)
 }
 
 pub(super) async fn answer(

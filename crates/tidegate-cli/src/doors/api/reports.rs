@@ -27,6 +27,7 @@ pub(crate) enum Outcome {
     Success,
     Error,
     Ignore,
+    Unknown,
 }
 
 /// With neither an outcome nor a status, it went well.
@@ -42,6 +43,7 @@ pub(crate) fn ending(
         Some(Outcome::Success) => Ending::success(),
         Some(Outcome::Error) => Ending::error(),
         Some(Outcome::Ignore) => Ending::ignore(),
+        Some(Outcome::Unknown) => Ending::unknown(),
         None => status.map_or(Ending::success(), Ending::status),
     };
     let ending = status.map_or(ending, |status| ending.with_status(status));

@@ -80,35 +80,36 @@ impl Grpc {
     /// An error in sending means that the caller has gone.
     async fn answer(
         &self,
-        mut request: Request<RecvStream>,
+        request: Request<RecvStream>,
         mut reply: SendResponse<Bytes>,
         caller: Caller,
     ) {
         if request.uri().path() != METHOD {
             return Box::pin(self.standard.answer(request, reply)).await;
         }
-        let _ = match self.call(&mut request, caller).await {
-            Ok(response) => send(&response, request.into_parts().0.headers, &mut reply),
+        let (http::request::Parts { headers, .. }, body) = request.into_parts();
+        let _ = match self.call(&headers, body, caller).await {
+            Ok(response) => send(&response, headers, &mut reply),
             Err(status) => reply.send_response(status.into_http::<()>(), true).map(drop),
         };
     }
 
     async fn call(
         &self,
-        request: &mut Request<RecvStream>,
+        headers: &HeaderMap,
+        body: RecvStream,
         caller: Caller,
     ) -> Result<RateLimitResponse, Status> {
-        if let Some(lack) = self.access.lack(request.headers(), caller) {
+        if let Some(lack) = self.access.lack(headers, caller) {
             return Err(Status::unauthenticated(lack));
         }
         let arrived = Instant::now();
-        let allowed = request.headers().get(GRPC_TIMEOUT).map(deadline).transpose()?;
+        let allowed = headers.get(GRPC_TIMEOUT).map(deadline).transpose()?;
         let due =
             allowed.and_then(|time| arrived.checked_add(time - (time / TRAVEL.0).min(TRAVEL.1)));
-        let message =
-            timeout_at(arrived + BODY_TIMEOUT, read_message(request.body_mut())).await.map_err(
-                |_| Status::deadline_exceeded("the message took more than 10 seconds"),
-            )??;
+        let message = timeout_at(arrived + BODY_TIMEOUT, read_message(body))
+            .await
+            .map_err(|_| Status::deadline_exceeded("the message took more than 10 seconds"))??;
         let message = RateLimitRequest::decode(message)
             .map_err(|error| Status::invalid_argument(error.to_string()))?;
         let answer = self.service.should_rate_limit(&message, due).await;
@@ -135,11 +136,12 @@ fn deadline(written: &HeaderValue) -> Result<Duration, Status> {
 }
 
 /// The call's one message. Nearly always it is one frame, and is not copied.
-async fn read_message(body: &mut RecvStream) -> Result<Bytes, Status> {
+async fn read_message(mut body: RecvStream) -> Result<Bytes, Status> {
     let (mut first, mut joined) = (Bytes::new(), BytesMut::new());
     while let Some(frame) = body.data().await {
         let frame = frame.map_err(|error| Status::cancelled(error.to_string()))?;
-        let (length, is_last) = (frame.len(), body.is_end_stream());
+        // At once, or calls that wait for their turn would hold the connection's window shut.
+        let _ = body.flow_control().release_capacity(frame.len());
         if first.is_empty() && joined.is_empty() {
             first = frame;
         } else {
@@ -152,11 +154,9 @@ async fn read_message(body: &mut RecvStream) -> Result<Bytes, Status> {
         if announced.max(so_far.len().saturating_sub(PREFIX_BYTES)) > MAX_BODY_BYTES {
             return Err(Status::resource_exhausted("the message is larger than 1 MiB"));
         }
-        // Dropping the stream gives its share of the window back.
-        if is_last {
+        if body.is_end_stream() {
             break;
         }
-        let _ = body.flow_control().release_capacity(length);
     }
     let mut message = if joined.is_empty() { first } else { joined.freeze() };
     match (message.try_get_u8(), message.try_get_u32()) {

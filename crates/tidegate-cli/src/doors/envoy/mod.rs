@@ -5,7 +5,7 @@ mod json;
 mod proto;
 mod standard_services;
 
-use std::{borrow::Cow, pin::pin, sync::Arc, time::Duration};
+use std::{borrow::Cow, sync::Arc, time::Duration};
 
 use bytes::{Bytes, BytesMut};
 use http::{Response, StatusCode};
@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 use tidegate::{
     Call, CallDecision, Descriptor, DescriptorStatus, Engine, RequestError, http::error_response,
 };
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until};
 
 pub(crate) use grpc::Grpc;
 use proto::{
@@ -55,19 +55,14 @@ impl RateLimitService {
         let domain = text(&request.domain);
         let call = Call::new(&domain, &descriptors);
         let time_left = |due: Instant| due.saturating_duration_since(Instant::now());
-        let answer = match due {
-            None => self.engine.decide_call(call).await,
-            Some(due) => {
-                let deciding = pin!(self.engine.decide_call(call.waiting_at_most(time_left(due))));
-                match timeout_at(due, deciding).await {
-                    Ok(answer) => answer,
-                    Err(_) => {
-                        let at_once = call.waiting_at_most(Duration::ZERO).offline();
-                        Box::pin(self.engine.decide_call(at_once)).await
-                    }
-                }
+        let is_due = async {
+            match due {
+                Some(due) => Box::pin(sleep_until(due)).await,
+                None => std::future::pending().await,
             }
         };
+        let call = due.map_or(call, |due| call.waiting_at_most(time_left(due)));
+        let answer = self.engine.decide_call_by(call, is_due).await;
         let (response, delay) = match answer {
             Ok(answer) => (self.response(&answer), answer.decision().delay()),
             Err(error @ RequestError::BadCall(_)) => return Err(error),
@@ -88,18 +83,16 @@ impl RateLimitService {
             ..RateLimitResponse::default()
         };
         if !decision.is_allowed() {
-            self.add_refusal(&mut response, || decision.refusal_for_gateway());
+            self.add_refusal(&mut response, || decision.refusal_for_envoy());
         } else if self.tells_clients {
-            // The names and values share one allocation.
+            // The values share one allocation.
             let mut room = BytesMut::with_capacity(256);
-            let mut keep = |text: &[u8]| {
-                room.extend_from_slice(text);
-                room.split().freeze()
-            };
             let headers = &mut response.response_headers_to_add;
             headers.reserve(5);
             decision.each_header(|name, value| {
-                headers.push(HeaderValue { key: keep(name.as_ref()), value: keep(value) })
+                room.extend_from_slice(value);
+                headers
+                    .push(HeaderValue { key: name.as_str().into(), value: room.split().freeze() })
             });
         }
         response

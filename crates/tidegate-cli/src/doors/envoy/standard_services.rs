@@ -19,6 +19,9 @@ use tonic_health::pb::{
 use super::proto::{FILE_DESCRIPTORS, SERVICE};
 use crate::{doors::why_not_ready, server::Lifecycle};
 
+/// A question is one name, and anybody may ask.
+const MAX_QUESTION_BYTES: usize = 1 << 10;
+
 #[derive(Clone)]
 pub(super) struct StandardServices {
     engine: Arc<Engine>,
@@ -72,16 +75,21 @@ impl StandardServices {
                 .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
         };
         let Ok(response) = match request.uri().path().split('/').nth(1) {
-            Some("grpc.health.v1.Health") => HealthServer::new(self.clone()).call(request).await,
+            Some("grpc.health.v1.Health") => {
+                HealthServer::new(self.clone())
+                    .max_decoding_message_size(MAX_QUESTION_BYTES)
+                    .call(request)
+                    .await
+            }
             Some("grpc.reflection.v1.ServerReflection")
-                if let Ok(mut service) = reflection().build_v1() =>
+                if let Ok(service) = reflection().build_v1() =>
             {
-                service.call(request).await
+                service.max_decoding_message_size(MAX_QUESTION_BYTES).call(request).await
             }
             Some("grpc.reflection.v1alpha.ServerReflection")
-                if let Ok(mut service) = reflection().build_v1alpha() =>
+                if let Ok(service) = reflection().build_v1alpha() =>
             {
-                service.call(request).await
+                service.max_decoding_message_size(MAX_QUESTION_BYTES).call(request).await
             }
             _ => Ok(Status::unimplemented(format!("this port serves {SERVICE}")).into_http()),
         };

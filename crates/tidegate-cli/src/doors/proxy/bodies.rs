@@ -3,7 +3,7 @@
 use std::{
     pin::Pin,
     sync::Arc,
-    task::{Context, Poll, ready},
+    task::{Context, Poll},
 };
 
 use bytes::Bytes;
@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tidegate::Ticket;
 use tokio::time::Instant;
 
-use super::{pool::Lease, running::Running};
+use super::pool::Lease;
 
 /// When an upload last moved. The backend's time to answer counts from then.
 pub(super) type LastProgress = Arc<Mutex<Instant>>;
@@ -22,11 +22,8 @@ pub(super) type LastProgress = Arc<Mutex<Instant>>;
 pub(super) struct Upload(Option<(Incoming, LastProgress, Option<Arc<Ticket>>)>);
 
 impl Upload {
-    pub(super) fn new(body: Incoming, running: Option<&Running>) -> Self {
-        Self(
-            (!body.is_end_stream())
-                .then(|| (body, Arc::new(Instant::now().into()), running.map(Running::ticket))),
-        )
+    pub(super) fn new(body: Incoming, ticket: Option<Arc<Ticket>>) -> Self {
+        Self((!body.is_end_stream()).then(|| (body, Arc::new(Instant::now().into()), ticket)))
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -70,17 +67,11 @@ impl Body for Upload {
 pub(crate) struct Download {
     body: Incoming,
     _connection: Lease,
-    running: Option<Running>,
 }
 
 impl Download {
     pub(super) fn new(body: Incoming, connection: Lease) -> Self {
-        Self { body, _connection: connection, running: None }
-    }
-
-    /// Keeps the request's permits until the last byte.
-    pub(super) fn hold(&mut self, running: Option<Running>) {
-        self.running = running.filter(|_| !self.body.is_end_stream());
+        Self { body, _connection: connection }
     }
 }
 
@@ -92,17 +83,7 @@ impl Body for Download {
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
     ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        let frame = ready!(Pin::new(&mut self.body).poll_frame(context));
-        // Released as the last frame is handed on, so that the client's next request finds them free.
-        match (self.running.take(), &frame) {
-            (Some(running), Some(Err(_))) => running.finish(tidegate::Ending::error()),
-            (Some(running), Some(Ok(frame))) => match frame.trailers_ref() {
-                Some(trailers) => running.read_costs(trailers),
-                None => self.hold(Some(running)),
-            },
-            _ => {}
-        }
-        Poll::Ready(frame)
+        Pin::new(&mut self.body).poll_frame(context)
     }
 
     fn is_end_stream(&self) -> bool {

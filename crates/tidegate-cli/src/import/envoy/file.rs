@@ -19,6 +19,7 @@ struct File {
 
 pub(super) struct Domain {
     pub(super) name: String,
+    file: PathBuf,
     pub(super) nodes: Vec<Node>,
 }
 
@@ -155,8 +156,12 @@ pub(super) fn read(root: &Path, merges_domains: bool) -> anyhow::Result<Vec<Doma
         if domain.is_empty() {
             problems
                 .push(domain.problem("the domain is empty").fix("write the one that Envoy sends"));
-        } else if earlier.is_some() && !merges_domains {
-            let problem = domain.problem(format!("another file has the domain `{}`", &**domain));
+        } else if let Some(at) = earlier.filter(|_| !merges_domains) {
+            let problem = domain.problem(format!(
+                "another file has the domain `{}`: {}",
+                &**domain,
+                domains[at].file.display()
+            ));
             problems.push(problem.fix("join the two, or pass --merge-domains"));
         }
         let earlier = earlier.filter(|_| merges_domains);
@@ -164,7 +169,7 @@ pub(super) fn read(root: &Path, merges_domains: bool) -> anyhow::Result<Vec<Doma
         ensure!(problems.is_empty(), document.error(problems));
         match earlier {
             Some(at) => domains[at].nodes.extend(nodes),
-            None => domains.push(Domain { name: domain.to_string(), nodes }),
+            None => domains.push(Domain { name: domain.to_string(), file: path.clone(), nodes }),
         }
     }
     ensure!(!domains.is_empty(), "there are no files in {}", root.display());

@@ -75,16 +75,19 @@ impl<'a> Translation<'a> {
         for (position, node) in siblings.iter().enumerate() {
             let label = || label(domain, way.iter().map(|step| step.node).chain([node]));
             if node.key.contains('*') {
-                self.draft
-                    .drop_rule(format!("{} and all below it: a key cannot have a `*`", label()));
+                self.draft.drop_rule(format!(
+                    "the rules at and below {} are left out, as a key cannot have a `*`",
+                    label()
+                ));
                 continue;
             }
             let is_exact = !node.value().is_empty() && !is_wildcard(node);
             let rivals = by_key.get(&**node.key).filter(|_| !is_exact).into_iter().flatten();
-            let start = node.value().split('*').next().unwrap_or_default();
-            let comes_first = |(at, rival): &&(usize, &Node)| match is_wildcard(rival) {
-                true => *at < position || node.value().is_empty(),
-                false => rival.value().starts_with(start),
+            let own =
+                Value::Pattern(if node.value().is_empty() { "*" } else { node.value() }.to_owned());
+            let comes_first = |(at, rival): &&(usize, &Node)| {
+                (!is_wildcard(rival) || *at < position || node.value().is_empty())
+                    && own.may_overlap(&Value::Pattern(rival.value().to_owned()))
             };
             let rivals: Vec<&Node> = rivals.filter(comes_first).map(|(_, rival)| *rival).collect();
             if rivals.iter().any(|rival| takes_anything(rival)) {

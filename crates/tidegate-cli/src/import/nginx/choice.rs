@@ -28,9 +28,20 @@ impl Tests {
         self.0.iter().all(|(attribute, values)| {
             other.0.iter().filter(|(theirs, _)| theirs == attribute).all(|(_, others)| {
                 attribute == "ip"
-                    || values.iter().any(|one| others.iter().any(|other| may_both_hold(one, other)))
+                    || values.iter().any(|one| others.iter().any(|other| one.may_overlap(other)))
             })
         })
+    }
+
+    /// For tests of the path alone.
+    pub(super) fn hold_for(&self, path: &str) -> bool {
+        let holds = |value: &Value| match value {
+            Value::Regex { regex } => {
+                regex::Regex::new(regex).is_ok_and(|regex| regex.is_match(path))
+            }
+            pattern => pattern.may_overlap(&Value::Pattern(path.replace('*', "_"))),
+        };
+        self.0.iter().all(|(_, values)| values.iter().any(holds))
     }
 
     /// A matcher names an attribute once, so a further test of it goes through a copy.
@@ -60,24 +71,6 @@ pub(super) fn derive(
     definition.extend(default.map(|default| ("default", default.to_owned())));
     settings.attributes.insert(name.clone(), FlowMap(definition));
     name
-}
-
-fn may_both_hold(one: &Value, other: &Value) -> bool {
-    let (Value::Pattern(one), Value::Pattern(other)) = (one, other) else { return true };
-    let ends = |text| {
-        let mut runs = str::split(text, '*');
-        (runs.next().unwrap_or(text), runs.next_back())
-    };
-    match (ends(one), ends(other)) {
-        ((one, None), (other, None)) => one == other,
-        ((whole, None), (start, Some(end))) | ((start, Some(end)), (whole, None)) => {
-            whole.starts_with(start) && whole.ends_with(end)
-        }
-        ((start, Some(end)), (other_start, Some(other_end))) => {
-            (start.starts_with(other_start) || other_start.starts_with(start))
-                && (end.ends_with(other_end) || other_end.ends_with(end))
-        }
-    }
 }
 
 /// Gives a limit the `match`, `except` and `overrides` that make this choice. `None` is no limit.

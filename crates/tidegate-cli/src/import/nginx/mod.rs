@@ -1,6 +1,7 @@
 //! nginx's `limit_req` and `limit_conn`. A zone becomes a limit, as all that use it share its counters.
 
 mod choice;
+mod locations;
 mod routes;
 mod scope;
 mod syntax;
@@ -27,8 +28,8 @@ struct Identity {
 
 pub(crate) fn translate(path: &Path, port: Option<u16>) -> anyhow::Result<Draft> {
     let (file, missing) = syntax::read(path)?;
-    let mut draft = Draft::default();
-    draft.heading = "Imported from nginx. docs/nginx.md lists the differences.".into();
+    let heading = "Imported from nginx. docs/nginx.md lists the differences.".into();
+    let mut draft = Draft { heading, ..Draft::default() };
     missing.into_iter().for_each(|include| draft.drop_rule(include));
     let http = named(&file, "http").next().map_or(&file, |http| &http.block);
     name_what_is_left(&file, &mut draft);
@@ -67,9 +68,22 @@ fn name_what_is_left(file: &[Directive], draft: &mut Draft) {
     for Directive { place, .. } in in_streams.filter(|directive| directive.name == "limit_conn") {
         draft.drop_rule(format!("{place}: limit_conn on a TCP or UDP stream"));
     }
-    for Directive { name, place, arguments, .. } in all(file) {
+    for Directive { name, place, arguments, block } in all(file) {
         match &**name {
             "limit_rate" => draft.drop_rule(format!("{place}: limit_rate, which limits bandwidth")),
+            "deny" => {
+                draft.note("`allow` and `deny` are not imported. A policy has its own `deny`.")
+            }
+            "if" if named(block, "return").next().is_some() => draft.note(format!(
+                "{place}: what this `if` answers is not limited in nginx, and is here."
+            )),
+            "error_page" if arguments.iter().any(|status| status == "503" || status == "429") => {
+                draft.note(format!(
+                    "{place}: `error_page` is not applied to refusals. A `fallback` can do that."
+                ))
+            }
+            "limit_req_status" | "limit_conn_status" if arguments[..] == ["444"] => draft
+                .note(format!("{place}: 444 is sent as a status. nginx closes the connection.")),
             "merge_slashes" if arguments[..] == ["off"] => {
                 draft.note(format!("{place}: slashes are merged all the same."))
             }
@@ -198,6 +212,9 @@ fn translate_zone(
         model.notes.push(
             "A client can write X-Forwarded-For. `key: ip` with `trusted_proxies` is safe.".into(),
         );
+    }
+    if cases.iter().flat_map(|(_, key)| key).any(|part| matches!(part, Part::Attribute(name) if name.starts_with("query") || name.starts_with("cookie"))) {
+        model.notes.push("nginx ignores case in the name of a parameter or cookie. A policy does not.".into());
     }
     if all(variables.http).iter().any(|one| {
         matches!(&*one.name, "map" | "limit_req_zone" | "limit_conn_zone")

@@ -1,4 +1,4 @@
-//! nginx's choice of server and location, and the limits that each has.
+//! nginx's choice of server, and with it of the limits that a request meets.
 
 use std::{cmp::Reverse, collections::HashMap};
 
@@ -6,8 +6,9 @@ use anyhow::ensure;
 
 use super::{
     choice::{Choice, Tests, regex},
+    locations::{of_server, returns},
     scope::{Scope, Use},
-    syntax::{Directive, all, named},
+    syntax::{Directive, named},
 };
 use crate::draft::{Draft, Value};
 
@@ -20,19 +21,6 @@ pub(super) struct Route<'a> {
     pub(super) uses: Vec<Use<'a>>,
 }
 
-struct Location<'a> {
-    kind: Kind,
-    path: &'a str,
-    uses: Vec<Use<'a>>,
-    nested: Vec<Location<'a>>,
-}
-
-enum Kind {
-    Exact,
-    Prefix { stops_regexes: bool },
-    Regex(Value),
-}
-
 struct Server<'a> {
     directive: &'a Directive,
     names: Vec<String>,
@@ -41,20 +29,16 @@ struct Server<'a> {
     only_returns: bool,
 }
 
-/// `return` runs before any limit does.
-fn returns(block: &[Directive]) -> bool {
-    named(block, "return").next().is_some()
-}
-
-fn has_limits(block: &[Directive]) -> bool {
-    all(block).iter().any(|directive| matches!(&*directive.name, "limit_req" | "limit_conn"))
-}
-
-fn ports(server: &Directive) -> Vec<u16> {
-    let port = |listen: &Directive| listen.first().rsplit(':').next()?.parse().ok();
-    let ports: Vec<u16> =
-        named(&server.block, "listen").map(|listen| port(listen).unwrap_or(80)).collect();
-    if ports.is_empty() { vec![80] } else { ports }
+/// The addresses and ports that it listens on. Every address is "".
+fn sockets(server: &Directive) -> Vec<(&str, u16)> {
+    let sockets = named(&server.block, "listen").map(|listen| {
+        let written = listen.first();
+        let (address, port) = written.rsplit_once(':').unwrap_or(("", written));
+        let (address, port) = port.parse().map_or((written, 80), |port| (address, port));
+        (if matches!(address, "*" | "0.0.0.0" | "[::]") { "" } else { address }, port)
+    });
+    let sockets: Vec<_> = sockets.collect();
+    if sockets.is_empty() { vec![("", 80)] } else { sockets }
 }
 
 /// Where every request ends up. A file with no `server` is taken as the inside of one.
@@ -68,9 +52,9 @@ pub(super) fn of_http<'a>(
         return of_server(http, "", &scope, draft);
     }
     let mut servers = Vec::new();
-    for directive in
-        named(http, "server").filter(|server| port.is_none_or(|port| ports(server).contains(&port)))
-    {
+    for directive in named(http, "server").filter(|server| {
+        port.is_none_or(|port| sockets(server).iter().any(|(_, own)| *own == port))
+    }) {
         let names = || named(&directive.block, "server_name").flat_map(|names| &names.arguments);
         let first = names().next().map_or("", |name| name.trim_start_matches('.'));
         let only_returns = returns(&directive.block);
@@ -109,9 +93,9 @@ fn by_host<'s, 'a>(servers: &'s [Server<'a>], draft: &mut Draft) -> Choice<&'s S
     let settle = |what: &str, rivals: &[usize], draft: &mut Draft| {
         let on_own_port = |&(nth, &at): &(usize, &usize)| {
             let is_taken = |port| {
-                rivals[..nth].iter().any(|&other| ports(servers[other].directive).contains(port))
+                rivals[..nth].iter().any(|&other| sockets(servers[other].directive).contains(port))
             };
-            !ports(servers[at].directive).iter().all(is_taken)
+            !sockets(servers[at].directive).iter().all(is_taken)
         };
         let mut heard: Vec<usize> =
             rivals.iter().enumerate().filter(on_own_port).map(|(_, &at)| at).collect();
@@ -119,13 +103,11 @@ fn by_host<'s, 'a>(servers: &'s [Server<'a>], draft: &mut Draft) -> Choice<&'s S
         let (winner, losers) = heard.split_first()?;
         for loser in losers.iter().map(|&at| &servers[at]).filter(|loser| !loser.only_returns) {
             let (place, other) = (&loser.directive.place, &servers[*winner].directive.place);
-            let words = format!(
-                "{place}: this server, for {what}: only the port tells it from {other}. Use --port."
-            );
+
             if is_limited(loser) {
-                draft.drop_rule(words);
+                draft.drop_rule(format!("{place}: its limits for {what}, as only the address or port tells it from {other}. Use --port."));
             } else if is_limited(&servers[*winner]) {
-                draft.note(format!("The other's limits hold for {words}"));
+                draft.note(format!("{place}: a policy cannot see the port, so this server gets the limits of {other}."));
             }
         }
         Some(*winner)
@@ -146,6 +128,19 @@ fn by_host<'s, 'a>(servers: &'s [Server<'a>], draft: &mut Draft) -> Choice<&'s S
         _ if name.starts_with('*') => (1, Reverse(name.len())),
         _ if name.ends_with('*') => (2, Reverse(name.len())),
         _ => (0, Reverse(0)),
+    });
+    // A name that only redirects on one port reaches some other server on the rest.
+    let working = || {
+        servers
+            .iter()
+            .filter(|server| !server.only_returns)
+            .flat_map(|server| sockets(server.directive))
+    };
+    names.retain(|name| {
+        let holders = || holders[name].iter().map(|&at| &servers[at]);
+        holders().any(|server| !server.only_returns)
+            || working()
+                .all(|socket| holders().any(|server| sockets(server.directive).contains(&socket)))
     });
     let mut hosts = Vec::<(Vec<Value>, usize)>::new();
     for name in &names {
@@ -180,161 +175,4 @@ fn by_host<'s, 'a>(servers: &'s [Server<'a>], draft: &mut Draft) -> Choice<&'s S
     }
     let named = hosts.into_iter().map(|(values, at)| (Tests::one("host", values), &servers[at]));
     named.chain([(Tests::default(), &servers[default])]).collect()
-}
-
-fn of_server<'a>(
-    block: &'a [Directive],
-    server: &'a str,
-    scope: &Scope<'a>,
-    draft: &mut Draft,
-) -> anyhow::Result<Choice<Route<'a>>> {
-    let (locations, own) = (locations(block, scope, draft)?, scope.uses()?);
-    let mut choice = Vec::new();
-    choose(&locations, &Tests::default(), &own, &[], &mut choice)?;
-    if choice.iter().any(|(_, uses)| **uses != own) {
-        let moves = |one: &&Directive| match &*one.name {
-            "rewrite" => !matches!(
-                one.arguments.last().map(String::as_str),
-                Some("break" | "redirect" | "permanent")
-            ),
-            "try_files" => one.arguments.last().is_some_and(|last| !last.starts_with('=')),
-            _ => false,
-        };
-        for Directive { name, place, .. } in all(block).into_iter().filter(moves) {
-            draft.note(format!("{place}: `{name}` is not followed. The path that the client sent picks the location."));
-        }
-    } else {
-        choice = vec![(Tests::default(), &own)];
-    }
-    Ok(choice
-        .into_iter()
-        .map(|(tests, uses)| (tests, Route { server, uses: uses.to_vec() }))
-        .collect())
-}
-
-fn locations<'a>(
-    block: &'a [Directive],
-    outer: &Scope<'a>,
-    draft: &mut Draft,
-) -> anyhow::Result<Vec<Location<'a>>> {
-    let mut found = Vec::new();
-    for directive @ Directive { block, place, .. } in named(block, "location") {
-        let (modifier, path) = match &directive.arguments[..] {
-            [modifier, path] => (&**modifier, &**path),
-            [joined] => {
-                let modifier =
-                    ["=", "~*", "~"].into_iter().find(|modifier| joined.starts_with(modifier));
-                joined.split_at(modifier.map_or(0, str::len))
-            }
-            _ => return Err(directive.error("needs a path")),
-        };
-        let scope = outer.within(block)?;
-        let is_internal = path.starts_with('@') || named(block, "internal").next().is_some();
-        if is_internal && has_limits(block) {
-            draft.drop_rule(format!(
-                "{place}: the limits of {path}, which only nginx itself can reach"
-            ));
-        }
-        let kind = match modifier {
-            _ if path.starts_with('@') => continue,
-            "=" => Kind::Exact,
-            "" | "^~" => Kind::Prefix { stops_regexes: modifier == "^~" },
-            "~" | "~*" => match regex(path, modifier == "~*") {
-                Some(regex) => Kind::Regex(regex),
-                None => {
-                    let words =
-                        format!("{place}: the location {path}, as only PCRE reads that expression");
-                    if has_limits(block) {
-                        draft.drop_rule(words)
-                    } else {
-                        draft.note(format!("Left out: {words}."))
-                    }
-                    continue;
-                }
-            },
-            _ => return Err(directive.error("has an unknown modifier")),
-        };
-        let mut uses = scope.uses()?;
-        if returns(block) && block.iter().any(|own| uses.iter().any(|one| one.place == own.place)) {
-            draft.note(format!(
-                "{place}: `return` answers before any limit is checked, so {path} has none."
-            ));
-        }
-        uses.retain(|_| !returns(block) && !is_internal);
-        found.push(Location { kind, path, uses, nested: locations(block, &scope, draft)? });
-    }
-    Ok(found)
-}
-
-/// Lists, for requests that pass `within`, the locations of one level in the order that nginx tries them:
-/// an exact one; what is nested in the longest prefix; regular expressions, this level's and then the
-/// `outer` levels'; that prefix; and last `own`, the enclosing block.
-fn choose<'l, 'a>(
-    level: &'l [Location<'a>],
-    within: &Tests,
-    own: &'l [Use<'a>],
-    outer: &[&'l Location<'a>],
-    choice: &mut Choice<&'l [Use<'a>]>,
-) -> anyhow::Result<()> {
-    ensure!(choice.len() <= MAX_ROUTES, "more than {MAX_ROUTES} ways to reach a location");
-    let test = |value| Tests::one("exact_path", vec![value]);
-    let of_prefix = |location: &Location<'_>| match location.path {
-        "/" | "" => within.clone(),
-        path if path.contains('*') => {
-            test(Value::Regex { regex: format!("^{}", regex::escape(path)) })
-        }
-        path => test(Value::Pattern(format!("{path}*"))),
-    };
-    let exact = level
-        .iter()
-        .filter(|location| matches!(location.kind, Kind::Exact) && !location.path.is_empty());
-    choice.extend(exact.map(|location| (test(Value::exactly(location.path)), &location.uses[..])));
-
-    let regexes = level.iter().filter(|location| matches!(location.kind, Kind::Regex(_)));
-    let regexes: Vec<_> = regexes.chain(outer.iter().copied()).collect();
-    let mut prefixes: Vec<_> =
-        level.iter().filter(|location| matches!(location.kind, Kind::Prefix { .. })).collect();
-    prefixes.sort_by_key(|location| Reverse(location.path.len()));
-    let stops_regexes =
-        |location: &Location<'_>| matches!(location.kind, Kind::Prefix { stops_regexes: true });
-    let special: Vec<_> = prefixes
-        .iter()
-        .filter(|one| stops_regexes(one) || !one.nested.is_empty())
-        .copied()
-        .collect();
-    // Plain prefixes can share one list of regular expressions, unless a special one would take their requests.
-    let (apart, plain): (Vec<_>, Vec<_>) = prefixes
-        .into_iter()
-        .partition(|one| special.iter().any(|special| one.path.starts_with(special.path)));
-    for location in apart {
-        let regexes = if stops_regexes(location) { outer } else { &regexes };
-        choose(&location.nested, &of_prefix(location), &location.uses, regexes, choice)?;
-        if matches!(location.path, "/" | "") {
-            return Ok(());
-        }
-    }
-    for location in regexes {
-        choose_in_regex(location, within, choice);
-    }
-    for location in plain {
-        choice.push((of_prefix(location), &location.uses));
-        if matches!(location.path, "/" | "") {
-            return Ok(());
-        }
-    }
-    choice.push((within.clone(), own));
-    Ok(())
-}
-
-/// nginx looks only for further regular expressions inside one.
-fn choose_in_regex<'l, 'a>(
-    location: &'l Location<'a>,
-    within: &Tests,
-    choice: &mut Choice<&'l [Use<'a>]>,
-) {
-    if let Kind::Regex(regex) = &location.kind {
-        let tests = within.and(&Tests::one("exact_path", vec![regex.clone()]));
-        location.nested.iter().for_each(|nested| choose_in_regex(nested, &tests, choice));
-        choice.push((tests, &location.uses));
-    }
 }

@@ -2,14 +2,16 @@
 
 use std::{
     collections::BTreeMap,
+    fs::File,
+    io::Read,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, anyhow, bail, ensure};
-use tidegate::document::Document;
 
 /// Of blocks and includes together.
 const MAX_DEPTH: usize = 64;
+const MAX_FILE_BYTES: u64 = 64 << 20;
 const MAX_DIRECTIVES: usize = 2_000_000;
 /// What `nginx -T` writes above each file.
 const DUMP_MARK: &str = "# configuration file ";
@@ -61,11 +63,27 @@ struct Reader {
     missing: Vec<String>,
 }
 
+/// nginx reads bytes, so a comment may be in any encoding.
+fn read_text(path: &Path) -> anyhow::Result<String> {
+    ensure!(
+        !path.is_dir(),
+        "{} is a folder; give nginx.conf, which includes the rest",
+        path.display()
+    );
+    let mut bytes = Vec::new();
+    let read =
+        File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
+    let length = read.with_context(|| format!("cannot read {}", path.display()))?;
+    ensure!(length as u64 <= MAX_FILE_BYTES, "{} is larger than 64 MiB", path.display());
+    ensure!(!bytes.contains(&0), "{} is not plain text; save it as UTF-8", path.display());
+    Ok(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned())
+}
+
 /// The directives, and each include that was not found.
 pub(super) fn read(path: &Path) -> anyhow::Result<(Vec<Directive>, Vec<String>)> {
-    let document = Document::read(path)?;
+    let whole = read_text(path)?;
     let (mut first, mut dumped) = (None, BTreeMap::new());
-    for section in format!("\n{}", document.text()).split(&format!("\n{DUMP_MARK}")).skip(1) {
+    for section in format!("\n{whole}").split(&format!("\n{DUMP_MARK}")).skip(1) {
         let (name, text) = section.split_once('\n').unwrap_or((section, ""));
         if let Some(name) = name.trim_end().strip_suffix(':').filter(|name| name.starts_with('/')) {
             first.get_or_insert_with(|| PathBuf::from(name));
@@ -73,7 +91,7 @@ pub(super) fn read(path: &Path) -> anyhow::Result<(Vec<Directive>, Vec<String>)>
         }
     }
     let path = first.as_deref().unwrap_or(path);
-    let text = dumped.get(path).map_or(document.text(), String::as_str).to_owned();
+    let text = dumped.get(path).unwrap_or(&whole).clone();
     let folder = path.parent().unwrap_or(Path::new("")).to_owned();
     let mut reader = Reader { folder, dumped, directives: 0, missing: Vec::new() };
     let directives = reader.block(&mut Words { path, rest: &text, line: 1 }, 0, false)?;
@@ -114,6 +132,13 @@ impl Reader {
             ensure!(
                 self.directives <= MAX_DIRECTIVES,
                 "{place}: more than {MAX_DIRECTIVES} directives"
+            );
+            ensure!(
+                !arguments[1..].iter().any(|word| matches!(
+                    &**word,
+                    "limit_req" | "limit_conn" | "limit_req_zone" | "limit_conn_zone"
+                )),
+                "{place}: this directive runs on into a limit; is a `;` missing?"
             );
             let mut directive =
                 Directive { name: arguments.remove(0), arguments, block: Vec::new(), place };
@@ -170,7 +195,7 @@ impl Reader {
         for path in &paths {
             let text = match self.dumped.get(path) {
                 Some(text) => text.clone(),
-                None => Document::read(path)?.text().to_owned(),
+                None => read_text(path)?,
             };
             block.extend(self.block(
                 &mut Words { path, rest: &text, line: 1 },

@@ -6,7 +6,7 @@ use ipnet::IpNet;
 
 use super::{
     choice::{Choice, Tests, regex},
-    syntax::Directive,
+    syntax::{Directive, all},
 };
 use crate::draft::Value;
 
@@ -81,6 +81,12 @@ impl Variables<'_> {
             matches!(&*directive.name, "map" | "geo")
                 && directive.arguments.last().and_then(|last| last.strip_prefix('$')) == Some(name)
         };
+        let sets = |set: &&Directive| {
+            set.name.starts_with("set") && set.first().strip_prefix('$') == Some(name)
+        };
+        if let Some(set) = all(self.http).into_iter().find(sets) {
+            return Err(format!("${name}, which is set at {}", set.place));
+        }
         match (self.http.iter().rfind(defines), attribute(name)) {
             (Some(_), _) if depth == MAX_DEPTH => Err(format!("${name}, whose maps go too deep")),
             (Some(geo), _) if geo.name == "geo" => self::geo(geo),
@@ -100,6 +106,9 @@ impl Variables<'_> {
                 "volatile" if entry.arguments.is_empty() => {}
                 "hostnames" if entry.arguments.is_empty() => return Err(unknown("`hostnames`")),
                 "default" => default = entry.first(),
+                name if map.first().contains("request_uri") && mentions_a_query(name) => {
+                    return Err(unknown("a test of the query"));
+                }
                 name => {
                     let expression = match name.strip_prefix('~') {
                         Some(rest) => regex(rest.trim_start_matches('*'), rest.starts_with('*')),
@@ -181,6 +190,11 @@ impl Variables<'_> {
         }
         Ok(choice)
     }
+}
+
+fn mentions_a_query(entry: &str) -> bool {
+    let marks: &[&str] = if entry.starts_with('~') { &["\\?", "[?", "=", "&"] } else { &["?"] };
+    marks.iter().any(|mark| entry.contains(mark))
 }
 
 /// The narrowest range wins.

@@ -98,7 +98,10 @@ async fn what_that_server_refuses_is_refused_with_its_place() {
         Folder::with(&[("c/a", RULES), ("c/b", "{domain: api, descriptors: [{key: 'x*'}]}")]);
     assert_eq!(folder.run("import envoy c").await.0, 2);
     let (code, output) = folder.run("import envoy c --merge-domains").await;
-    assert!(code == 1 && output.contains("# NOT CARRIED OVER: api.x*"), "{output}");
+    assert!(
+        code == 1 && output.contains("# NOT CARRIED OVER: the rules at and below api.x*"),
+        "{output}"
+    );
 }
 
 /// Among them, names that a policy would otherwise read as something else.
@@ -155,8 +158,7 @@ async fn the_printed_policy_of_a_random_tree_decides_as_its_walk_does() {
         let tree = random_tree(random, 0);
         let folder =
             Folder::with(&[("a.yaml", &json!({"domain": "api", "descriptors": tree}).to_string())]);
-        let (code, policy) = folder.run("import envoy a.yaml").await;
-        assert_eq!(code, 0, "{policy}");
+        let policy = folder.output("import envoy a.yaml").await;
         let server = Server::serving(&policy, "").await;
         let (envoy, mut counts) = (Envoy::of(&server).await, HashMap::<_, u64>::new());
         for _ in 0..500 {

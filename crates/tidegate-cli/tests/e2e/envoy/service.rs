@@ -15,7 +15,7 @@ use envoy_types::pb::{
 use tidegate_testkit::{Cluster, Flavour, Redis};
 
 use super::{Envoy, descriptor, request};
-use crate::support::Server;
+use crate::support::{Server, eventually};
 
 const POLICY: &str = r#"
 deny: {user: mallory}
@@ -34,6 +34,7 @@ limits:
   - {name: vip, match: {plan: vip}, rate: unlimited, replaces: per-user}
   - {name: priced, match: {price: "*"}, rate: 10/h, cost: price}
   - {name: jail, key: jail, rate: 1/min, ban: {after: 1, within: 1h, for: 1h}}
+  - {name: sharded, key: sharded, rate: 8/365day, shards: 4}
   - {name: permits, concurrency: 0}
 "#;
 
@@ -131,6 +132,17 @@ async fn calls_mean_what_envoy_says(flags: &str) {
         );
     }
 
+    let admitted = async || {
+        let mut admitted = 0;
+        while envoy.ask("sharded=a").await.starts_with("ok") {
+            admitted += 1;
+        }
+        admitted
+    };
+    assert_eq!(admitted().await, 8);
+    assert!(send(&[refunding("sharded=a", 5)]).await.starts_with("ok"));
+    assert_eq!(admitted().await, 5);
+
     assert_eq!(send(&[limited("user=ann", 2), limited("user=eve", 7)]).await, "ok: ok 1, ok 6");
     assert_eq!(send(&[limited("user=ann", 2)]).await, "ok: ok 0");
     assert_eq!(send(&[limited("user=ann", 2)]).await, "over: over 0");
@@ -190,14 +202,14 @@ async fn calls_mean_what_envoy_says_on_redis_cluster() {
 
 #[tokio::test]
 async fn a_call_is_answered_before_its_deadline_on_redis_that_is_silent() {
-    let policy = "limits: [{name: a, key: a, rate: 1/h}, {name: b, key: b, rate: 9/h, on_store_error: deny}]";
+    let policy = "limits: [{name: a, key: a, rate: 1/h}, {name: b, key: b, rate: 9/h, on_store_error: deny}, {name: own, key: own, rate: 9/h, sync: local}]";
     let redis = Redis::start();
     let server =
         Server::serving(policy, &format!("--redis {} --redis-timeout 1h", redis.url())).await;
     let envoy = Envoy::of(&server).await;
     redis.freeze(true);
     for (descriptors, expected) in [
-        (vec![descriptor("a=1")], "ok: ok 0"),
+        (vec![descriptor("a=1"), descriptor("own=1")], "ok: ok 0, ok 8"),
         (vec![descriptor("a=1")], "over: over 0"),
         (vec![descriptor("c=1"), descriptor("b=1")], "over: ok, over"),
         (vec![limited("c=1", 1)], "ok: ok 0"),
@@ -211,5 +223,8 @@ async fn a_call_is_answered_before_its_deadline_on_redis_that_is_silent() {
         assert_eq!(super::brief(&response), expected);
     }
     redis.freeze(false);
-    assert_eq!(envoy.ask("b=2").await, "ok: ok 8");
+    assert_eq!(envoy.ask("a=1").await, "over: over 0", "what was allowed stays charged");
+    let is_whole = async || envoy.brief(request([costing("b=1", 0)])).await == "ok: ok 9";
+    eventually("the refused call's charge to come back", is_whole).await;
+    assert_eq!(envoy.ask("own=1").await, "ok: ok 7");
 }

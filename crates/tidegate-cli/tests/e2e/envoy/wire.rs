@@ -122,6 +122,8 @@ async fn a_drain_finishes_calls_and_ends_health_watches() {
     let (envoy, mut health) = (Envoy::of(&server).await, HealthClient::new(channel(&server).await));
     let unknown = health.check(HealthCheckRequest { service: "other".into() }).await;
     assert_eq!(unknown.unwrap_err().code(), Code::NotFound);
+    let huge = health.watch(HealthCheckRequest { service: "a".repeat(2_000) }).await;
+    assert_eq!(huge.unwrap_err().code(), Code::OutOfRange);
     let mut watch = health.watch(HealthCheckRequest::default()).await.unwrap().into_inner();
     assert_eq!(watch.message().await.unwrap().unwrap().status(), ServingStatus::Serving);
 

@@ -183,7 +183,9 @@ async fn enforces_the_policy(start: fn(&Server, &str) -> Gateway, expected: Expe
         b"x(y: 1\r\n",
         many.as_bytes(),
         large.as_bytes(),
-    ] {
+    ]
+    .repeat(5)
+    {
         let mut wire = Wire::send(&gateway.url, "").await;
         let start = b"POST /login HTTP/1.1\r\nhost: 127.0.0.1\r\ncontent-length: 0\r\n";
         wire.write_bytes(&[start, odd, b"\r\n"].concat()).await;
@@ -194,6 +196,17 @@ async fn enforces_the_policy(start: fn(&Server, &str) -> Gateway, expected: Expe
 
     let data = |key| status(gateway.request("GET", "/data").header("x-api-key", key));
     assert_eq!([data("a").await, data("a").await, data("b").await], [200, 429, 200]);
+    let twice = gateway
+        .request("GET", "/data")
+        .header("x-api-key", "new")
+        .header("x-api-key", "a")
+        .send()
+        .await
+        .unwrap();
+    assert!(
+        twice.status() == 429
+            || twice.json::<Value>().await.unwrap()["headers"]["x-api-key"] != "a"
+    );
     assert_eq!(status(gateway.request("GET", "/secret")).await, expected.denies_with);
     let unlimited = gateway.request("GET", "/health").send().await.unwrap();
     assert!(!unlimited.headers().keys().any(|name| name.as_str().contains("ratelimit")));

@@ -114,10 +114,9 @@ async fn answer(
             if path == "/held" {
                 state.gate.acquire().await.unwrap().forget();
             }
-            let headers = head
-                .headers
-                .iter()
-                .map(|(name, value)| (name.to_string(), value.to_str().unwrap().into()));
+            let headers = head.headers.iter().map(|(name, value)| {
+                (name.to_string(), String::from_utf8_lossy(value.as_bytes()).into())
+            });
             json!({
                 "method": head.method.as_str(),
                 "target": head.uri.to_string(),

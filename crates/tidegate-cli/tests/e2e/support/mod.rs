@@ -74,6 +74,17 @@ impl Folder {
         command
     }
 
+    /// What a command that should work prints.
+    pub(crate) async fn output(&self, arguments: &str) -> String {
+        let output = soon(arguments, self.command(arguments).output()).await.unwrap();
+        assert!(
+            output.status.success(),
+            "{arguments}: {}",
+            String::from_utf8_lossy(&output.stderr)
+        );
+        String::from_utf8(output.stdout).unwrap()
+    }
+
     /// The exit code, and both outputs together.
     pub(crate) async fn run(&self, arguments: &str) -> (i32, String) {
         let output = soon(arguments, self.command(arguments).output()).await.unwrap();

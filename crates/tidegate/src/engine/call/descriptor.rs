@@ -90,15 +90,7 @@ impl Source for InDomain<'_> {
         self.descriptor.cost
     }
 
-    fn is_preflight(&self) -> bool {
-        false
-    }
-
     fn hears_end(&self) -> bool {
-        false
-    }
-
-    fn settles(&self) -> bool {
         false
     }
 }

@@ -3,16 +3,22 @@
 mod descriptor;
 mod status;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    future::poll_fn,
+    pin::{Pin, pin},
+    sync::Arc,
+    task::Poll,
+    time::Duration,
+};
 
 use arc_swap::Guard;
-use smallvec::SmallVec;
+
 use tidegate_core::{MAX_TIME, Micros};
 
 use super::{
     Decision, Engine, Loaded, Pending,
     plan::{Plan, Planned, Role},
-    stores::{Answer, Stores},
+    stores::Stores,
 };
 use crate::{Policy, RequestError, clock::micros, key::Parts, store::memory::Amendment};
 pub use descriptor::Descriptor;
@@ -49,11 +55,6 @@ impl<'a> Call<'a> {
         Self { patience: Some(patience), ..self }
     }
 
-    /// Decides it at once, as if Redis were down. For a call that can wait for Redis no longer.
-    pub fn offline(self) -> Self {
-        Self { is_offline: true, ..self }
-    }
-
     fn check(&self) -> Result<(), RequestError> {
         let entries = || self.descriptors.iter().map(|descriptor| &descriptor.entries);
         Err(RequestError::BadCall(match self.descriptors.len() {
@@ -69,10 +70,9 @@ impl<'a> Call<'a> {
 }
 
 #[derive(Default)]
-struct CallPlan {
+struct Plans {
     charges: Plan,
     refunds: Plan,
-    reach: Reach,
 }
 
 impl Engine {
@@ -89,22 +89,59 @@ impl Engine {
     /// # Ok::<(), Box<dyn std::error::Error>>(()) }).unwrap();
     /// ```
     pub async fn decide_call(&self, call: Call<'_>) -> Result<CallDecision, RequestError> {
-        let (pending, refunds, reach) = {
-            let (loaded, now) = (self.stores.current(), self.stores.clock.now());
-            let mut plan = CallPlan::default();
-            loaded.plan_call(call, now, &mut plan)?;
-            let refunds = (!plan.refunds.charges.is_empty()).then(|| plan.refunds.charges.to_vec());
-            (self.charge(loaded, &plan.charges, now, false, false), refunds, plan.reach)
+        self.decide_call_by(call, std::future::pending()).await
+    }
+
+    /// As [`decide_call`](Self::decide_call). But if Redis has not answered when `deadline` is ready,
+    /// `on_store_error` decides at once. If that refuses, whatever Redis charges later is given back.
+    pub async fn decide_call_by(
+        &self,
+        call: Call<'_>,
+        deadline: impl Future<Output = ()>,
+    ) -> Result<CallDecision, RequestError> {
+        let (mut deadline, mut is_late) = (pin!(deadline), false);
+        let mut in_time = async |pending: &mut Pending| {
+            poll_fn(|context| match Pin::new(&mut *pending).poll(context) {
+                Poll::Ready(decision) => Poll::Ready(Some(decision)),
+                Poll::Pending => {
+                    is_late = is_late || deadline.as_mut().poll(context).is_ready();
+                    if is_late { Poll::Ready(None) } else { Poll::Pending }
+                }
+            })
+            .await
         };
-        let decision = pending.await;
-        let refunds = match refunds.filter(|_| decision.is_allowed()) {
-            Some(refunds) => {
-                let work = refund(self.stores.clone(), decision.loaded.clone(), refunds);
-                Some(Box::new(Pending::start(&self.stores, None, work).await))
+        let (mut reach, mut refunds) = (Reach::default(), Vec::new());
+        let mut pending = self.submit_call(call, &mut reach, &mut refunds)?;
+        let decision = match in_time(&mut pending).await {
+            Some(decision) => decision,
+            None => {
+                let at_once = Call { is_offline: true, ..call.waiting_at_most(Duration::ZERO) };
+                reach = Reach::default();
+                let decision = self.submit_call(at_once, &mut reach, &mut refunds)?.await;
+                pending.supersede(decision.is_allowed());
+                decision
             }
-            None => None,
         };
-        Ok(CallDecision { decision, refunds, reach })
+        let mut refunded = None;
+        if !refunds.is_empty() && decision.is_allowed() {
+            let work = refund(self.stores.clone(), decision.loaded.clone(), refunds);
+            refunded = in_time(&mut Pending::start(&self.stores, None, work)).await.map(Box::new);
+        }
+        Ok(CallDecision { decision, refunds: refunded, reach })
+    }
+
+    #[inline]
+    fn submit_call(
+        &self,
+        call: Call<'_>,
+        reach: &mut Reach,
+        refunds: &mut Vec<Planned>,
+    ) -> Result<Pending, RequestError> {
+        let (loaded, now) = (self.stores.current(), self.stores.clock.now());
+        let mut plans = Plans::default();
+        loaded.plan_call(call, now, &mut plans, reach)?;
+        refunds.clone_from(&plans.refunds.charges);
+        Ok(self.charge(loaded, &plans.charges, now, false, false))
     }
 }
 
@@ -114,10 +151,11 @@ impl Loaded {
         &self,
         call: Call<'_>,
         now: Micros,
-        plan: &mut CallPlan,
+        plans: &mut Plans,
+        reach: &mut Reach,
     ) -> Result<(), RequestError> {
         call.check()?;
-        let CallPlan { charges, refunds, reach } = plan;
+        let Plans { charges, refunds } = plans;
         for (nth, descriptor) in (0..).zip(call.descriptors) {
             let (source, mut own) = (InDomain { domain: call.domain, descriptor }, Plan::default());
             self.plan_unreplaced(&source, self.own_limit(&source)?, now, &mut own)?;
@@ -147,7 +185,6 @@ impl Loaded {
                     }
                 };
                 reach.counters.push((charge.limit, reached_by));
-                whole.is_work |= call.patience.is_some() && limit.may_delay();
             }
             reach.descriptors.push(Reached {
                 counters: first..reach.counters.len(),
@@ -156,7 +193,7 @@ impl Loaded {
                 is_unlimited: own.is_unlimited,
             });
         }
-        charges.patience = call.patience.map(micros);
+        charges.wait_at_most(call.patience.map_or(Micros::MAX, micros), self);
         charges.drop_replaced(&self.policy);
         refunds.drop_replaced(&self.policy);
         refunds.charges.retain(|refund| matches!(refund.role, Role::Own));
@@ -191,31 +228,32 @@ impl Loaded {
 
 /// Nothing says which charge a refund is for, so a window loses its newest hits.
 async fn refund(stores: Arc<Stores>, loaded: Arc<Loaded>, refunds: Vec<Planned>) -> Decision {
-    let asked: SmallVec<[_; 4]> =
-        refunds.iter().map(|refund| Planned { cost: 0, ..*refund }).collect();
-    let found = stores.charge(&loaded, &asked, false).await;
-    let mut decision = Decision::new(Guard::from_inner(loaded.clone()), found.time, None);
-    for (planned, answer) in refunds.iter().zip(found.answers) {
-        let Some(Answer { home, .. }) = answer else { continue };
-        let give_back = |amount, receipt| {
-            stores.amend(&loaded, planned, home, Amendment::Refund { amount, receipt })
-        };
-        // A bucket takes it all under this receipt. A window takes none, and names its newest hit.
-        let Some(mut standing) = give_back(planned.cost, MAX_TIME).await else { continue };
-        let is_bucket = loaded.limit(planned).tiers[planned.tier as usize].rule.is_bucket();
-        let mut owed = if is_bucket { 0 } else { planned.cost };
-        for _ in 0..REFUND_REACH {
-            if owed == 0 || standing.used() == 0 {
-                break;
+    let mut decision = Decision::new(Guard::from_inner(loaded.clone()), stores.clock.now(), None);
+    for planned in &refunds {
+        let (mut owed, mut last) = (planned.cost, None);
+        for home in loaded.homes(planned) {
+            let give_back = |amount, receipt| {
+                stores.amend(&loaded, planned, home, Amendment::Refund { amount, receipt })
+            };
+            let Some(mut standing) = give_back(0, MAX_TIME).await else { continue };
+            for _ in 0..REFUND_REACH {
+                if owed == 0 || standing.used() == 0 {
+                    break;
+                }
+                let amount = owed.min(standing.used());
+                let Some(next) = give_back(amount, standing.receipt()).await else { break };
+                // Unless the newest hit is gone, it had enough to give.
+                let is_gone = next.receipt() < standing.receipt();
+                owed -= if is_gone {
+                    standing.used().saturating_sub(next.used()).min(amount)
+                } else {
+                    amount
+                };
+                standing = next;
             }
-            let Some(next) = give_back(owed, standing.receipt()).await else { break };
-            // While the same hit is the newest, it had enough to give.
-            let given = standing.used().saturating_sub(next.used());
-            owed =
-                if next.receipt() == standing.receipt() { 0 } else { owed.saturating_sub(given) };
-            standing = next;
+            last = Some(standing);
         }
-        decision.record(planned, standing, false);
+        last.into_iter().for_each(|standing| decision.record(planned, standing, false));
     }
     decision.conclude();
     decision

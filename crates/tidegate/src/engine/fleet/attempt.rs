@@ -13,6 +13,7 @@ use super::Remote;
 use crate::{
     engine::{
         Loaded,
+        pending::Caller,
         plan::{Denial, Planned, Role},
         stores::{Answer, Charged, Home, Stores},
     },
@@ -150,7 +151,7 @@ impl<'a> Attempt<'a> {
             && !(self.is_refused() && self.redis.remembers_exhausted())
     }
 
-    pub(in crate::engine) async fn run(mut self) -> Charged {
+    pub(in crate::engine) async fn run(mut self, caller: Option<&Caller>) -> Charged {
         self.consult();
         // A lease of ours that has just lapsed may hold the very tokens that this request needs.
         for part in
@@ -189,6 +190,14 @@ impl<'a> Attempt<'a> {
             self.ask_redis().await;
         }
 
+        if let Some(&was_allowed) = caller.and_then(|caller| caller.superseded.get()) {
+            if !was_allowed {
+                self.give_back().await;
+            }
+            self.denial = Some(Denial::Listed);
+            self.parts.iter_mut().for_each(|part| part.outcome = None);
+            return self.conclude(false);
+        }
         let admitted = self.charge_locally();
         if !admitted {
             self.give_back().await;

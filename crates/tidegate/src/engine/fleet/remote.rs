@@ -57,6 +57,12 @@ impl Remote {
         Some(Counter { id, rule: self.rules.get(index)?.get(usize::from(id.shard))?.clone() })
     }
 
+    /// Every shard of a charge's counter.
+    pub(in crate::engine) fn ids(&self, planned: &Planned) -> impl Iterator<Item = CounterId> {
+        (0..self.shards())
+            .map(|shard| CounterId::new(self.digest, planned.digest, shard, self.shards()))
+    }
+
     pub(super) fn shards(&self) -> usize {
         self.rules.first().map_or(1, Vec::len)
     }

@@ -18,7 +18,7 @@ pub(super) async fn strike(
 ) -> Option<Outcome> {
     // Asked together, so that a refusal during a ban is no strike.
     let [Some(standing), Some(struck)] =
-        stores.charge(loaded, &[*ban, *strikes], true).await.answers[..]
+        stores.charge(loaded, &[*ban, *strikes], true, None).await.answers[..]
     else {
         return None;
     };
@@ -29,7 +29,8 @@ pub(super) async fn strike(
         return None;
     }
     // If another request has just banned it, this does not fit, and so does not extend the ban.
-    let sentence = stores.charge(loaded, &[Planned { cost: 1, ..*ban }], true).await.answers[0]?;
+    let sentence =
+        stores.charge(loaded, &[Planned { cost: 1, ..*ban }], true, None).await.answers[0]?;
     stores.amend(loaded, strikes, struck.home, Amendment::Clear).await;
     Some(Outcome::closed_for(sentence.outcome.reset_after()))
 }

@@ -3,7 +3,7 @@
 mod admission;
 mod ban;
 mod desk;
-mod lines;
+
 mod live;
 mod signals;
 mod ticket;
@@ -11,7 +11,7 @@ mod ticket;
 pub(super) use admission::Admission;
 pub(super) use desk::Desk;
 pub use desk::TicketError;
-pub(super) use lines::Lines;
+
 pub(super) use live::Live;
 pub(crate) use live::Moved;
 pub(super) use signals::Reports;

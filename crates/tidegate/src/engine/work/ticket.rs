@@ -22,9 +22,11 @@ use crate::{
 #[must_use]
 pub struct Ending {
     /// `None` if it says nothing of the backend.
-    failed: Option<bool>,
-    status: Option<u16>,
-    cost: Option<u64>,
+    pub(crate) failed: Option<bool>,
+    pub(crate) status: Option<u16>,
+    pub(crate) cost: Option<u64>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) is_unknown: bool,
 }
 
 impl Ending {
@@ -43,9 +45,14 @@ impl Ending {
         Self::default()
     }
 
+    /// Nobody knows how it went. As `ignore`, but a limit with `count` keeps its charge.
+    pub fn unknown() -> Self {
+        Self { is_unknown: true, ..Self::default() }
+    }
+
     /// It was answered with this HTTP status. A 5xx is an error.
     pub fn status(status: u16) -> Self {
-        Self { failed: Some(status >= 500), status: Some(status), cost: None }
+        Self { failed: Some(status >= 500), status: Some(status), ..Self::default() }
     }
 
     /// Adds the status, for `count`, and leaves the outcome as it is.
@@ -62,7 +69,7 @@ impl Ending {
         match (count, self.status) {
             (Count::Statuses(counted), Some(status)) => counted.contains(&status),
             // An error with no status may well have been one of them.
-            _ => self.failed == Some(true),
+            _ => self.failed == Some(true) || self.is_unknown,
         }
     }
 }

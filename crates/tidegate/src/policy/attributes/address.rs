@@ -6,6 +6,7 @@ use ipnet::IpNet;
 use prefix_trie::joint::JointPrefixMap;
 
 use super::{Peer, Source};
+use crate::RequestError;
 
 /// Reads an address however it is spelt: with a port, in brackets, with a zone, or mapped.
 pub(crate) fn parse_address(text: &str) -> Option<IpAddr> {
@@ -73,17 +74,15 @@ pub(crate) struct Trust {
     pub(crate) client_ip_header: Option<String>,
 }
 
-/// The gateway's own entry in `X-Forwarded-For` is not an address.
-pub(crate) struct UnreadablePeer;
-
 impl Trust {
     pub(crate) fn trusts(&self, ip: IpAddr) -> bool {
         self.proxies.find(ip.to_canonical()).is_some()
     }
 
-    pub(crate) fn client(&self, source: &impl Source) -> Result<Option<IpAddr>, UnreadablePeer> {
+    pub(crate) fn client(&self, source: &impl Source) -> Result<Option<IpAddr>, RequestError> {
         let (mut client, mut gateway_entry_is_next) = match source.peer() {
             None => return Ok(None),
+            Some(Peer::Unknown) => return Err(RequestError::NoPeer),
             Some(Peer::Client(ip)) => (ip.to_canonical(), false),
             Some(Peer::Gateway(ip)) => (ip.to_canonical(), true),
         };
@@ -91,7 +90,8 @@ impl Trust {
         'lines: for line in source.values("header.x-forwarded-for").rev() {
             for entry in line.rsplit(',').filter(|entry| !entry.trim().is_empty()) {
                 if std::mem::take(&mut gateway_entry_is_next) {
-                    client = parse_address(entry).ok_or(UnreadablePeer)?;
+                    client = parse_address(entry)
+                        .ok_or_else(|| RequestError::NotAnAddress("X-Forwarded-For".into()))?;
                     continue;
                 }
                 // An entry that is no address ends the walk at the hop that wrote it. Leaving `ip`

@@ -30,13 +30,22 @@ pub(crate) trait Source {
     fn cost(&self) -> u64;
 
     /// A browser sends a CORS preflight without credentials, and on the page's behalf.
-    fn is_preflight(&self) -> bool;
+    fn is_preflight(&self) -> bool {
+        false
+    }
 
     /// Whether the door will say how the request ends.
     fn hears_end(&self) -> bool;
 
     /// Whether the caller wants a ticket, to give the real cost with.
-    fn settles(&self) -> bool;
+    fn settles(&self) -> bool {
+        false
+    }
+
+    /// The one limit that the caller asks for by name, whatever its `match`.
+    fn only(&self) -> Option<&str> {
+        None
+    }
 }
 
 /// The other end of the connection a request came in on.
@@ -47,6 +56,9 @@ pub(crate) enum Peer {
     Client(IpAddr),
     /// It asks about a request, and names its own peer last in `X-Forwarded-For`.
     Gateway(IpAddr),
+    /// It sent the request, and the server did not say who it is.
+    #[cfg_attr(not(feature = "tower"), allow(dead_code))]
+    Unknown,
 }
 
 /// Every attribute that a policy reads. Each comes after those it is derived from.
@@ -106,11 +118,17 @@ pub(crate) struct Capture {
 /// last.
 #[derive(Default)]
 pub(crate) struct View<'a> {
-    values: SmallVec<[Option<Found<'a>>; 8]>,
+    values: SmallVec<[Option<Found<'a>>; 6]>,
     path: Option<PathReading<'a>>,
 }
 
 pub(crate) type Views<'a> = SmallVec<[View<'a>; 1]>;
+
+/// Built where it stays, since pushing a view copies all its room.
+#[inline]
+pub(crate) fn one_view<'a>() -> Views<'a> {
+    Views::from_buf([View::default()])
+}
 
 struct PathReading<'a> {
     as_cased: Cow<'a, str>,

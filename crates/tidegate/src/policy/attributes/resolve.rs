@@ -13,7 +13,7 @@ use super::{
 use crate::RequestError;
 
 impl Attributes {
-    /// Adds every reading of the request to `views`, the usual one first.
+    /// Puts every reading of the request in `views`, the usual one first. It starts as [`one_view`](super::one_view).
     #[inline]
     pub(crate) fn resolve<'a>(
         &'a self,
@@ -21,6 +21,7 @@ impl Attributes {
         now: Micros,
         views: &mut Views<'a>,
     ) -> Result<(), RequestError> {
+        let mut at = 0;
         for takes_last in [false, true] {
             let mut resolver = Resolver {
                 attributes: self,
@@ -36,9 +37,12 @@ impl Attributes {
                 let path = paths
                     .pop()
                     .map(|as_cased| PathReading { folded: fold_case(as_cased.clone()), as_cased });
-                let at = views.len();
-                views.push(View { values: SmallVec::new(), path });
+                if at > 0 {
+                    views.push(View::default());
+                }
+                views[at].path = path;
                 resolver.fill(&mut views[at])?;
+                at += 1;
                 if paths.is_empty() {
                     break;
                 }
@@ -122,12 +126,7 @@ impl<'a, S: Source> Resolver<'a, S> {
                     Cow::Owned(target) => path::exact(&target).into_owned().into(),
                 })
             }),
-            Derivation::ClientAddress => {
-                let client = self.attributes.trust.client(self.source);
-                client
-                    .map_err(|_| RequestError::NotAnAddress("X-Forwarded-For".into()))?
-                    .map(Value::Ip)
-            }
+            Derivation::ClientAddress => self.attributes.trust.client(self.source)?.map(Value::Ip),
             Derivation::Query(name) => self.field("path", name, query_fields),
             Derivation::Cookie(name) => self.field("header.cookie", name, cookies),
             Derivation::Claim(claim) => self.claim(claim),

@@ -72,7 +72,7 @@ pub(super) fn compile(spec: &PolicySpec, document: &Document) -> Result<Policy, 
     limits.extend(compiler.descriptor_limits()?);
     compiler.check_unread_attributes();
 
-    let Compiler { attributes, names, problems, warnings, files, digest, .. } = compiler;
+    let Compiler { positions, attributes, names, problems, warnings, files, digest, .. } = compiler;
     if !problems.is_empty() {
         let mut error = document.error(problems);
         error.files = files;
@@ -81,6 +81,7 @@ pub(super) fn compile(spec: &PolicySpec, document: &Document) -> Result<Policy, 
     let summary = |warning: &Problem| warning.summary(document.path(), document.text());
     Ok(Policy {
         index,
+        positions: positions.into_iter().map(|(name, at)| (name.to_owned(), at)).collect(),
         descriptor_limits: spec
             .descriptor_limits
             .as_ref()

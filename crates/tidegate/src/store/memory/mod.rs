@@ -200,6 +200,42 @@ impl MemoryStore {
         self.lock(self.shared.shard_of(key), now).amend(&self.shared, key, rule, amendment)
     }
 
+    /// Gives back a bucket's charge whose turn comes at `turn`, unless a later turn has been booked. The
+    /// next caller would then be given that same turn.
+    pub(crate) fn withdraw(
+        &self,
+        key: Fingerprint,
+        rule: &KnownRule,
+        amount: u64,
+        turn: Micros,
+        now: Micros,
+    ) {
+        let mut shard = self.lock(self.shared.shard_of(key), now);
+        let standing = shard.amend(&self.shared, key, rule, Amendment::Force(0));
+        if shard.now.saturating_add(standing.delay()) <= turn {
+            shard.amend(
+                &self.shared,
+                key,
+                rule,
+                Amendment::Refund { amount, receipt: standing.receipt() },
+            );
+        }
+    }
+
+    /// Charges a counter whether the cost fits or not, and says when its debt is paid.
+    pub(crate) fn book(
+        &self,
+        key: Fingerprint,
+        rule: &KnownRule,
+        cost: u64,
+        now: Micros,
+    ) -> Micros {
+        self.sweep_if_due(now);
+        let mut shard = self.lock(self.shared.shard_of(key), now);
+        let delay = shard.amend(&self.shared, key, rule, Amendment::Force(cost)).delay();
+        shard.now.saturating_add(delay)
+    }
+
     #[inline]
     pub(crate) fn sweep_if_due(&self, now: Micros) {
         let due = self.next_sweep.load(Relaxed);

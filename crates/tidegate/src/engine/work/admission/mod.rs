@@ -12,7 +12,6 @@ use smallvec::SmallVec;
 use tidegate_core::{Micros, Outcome, Retry, SECOND};
 
 use super::{
-    lines::Rank,
     live::{NO_SAMPLE, Watch},
     ticket::{Hold, Ticket},
 };
@@ -24,6 +23,7 @@ use crate::{
         plan::{Denial, Plan, Planned, Role},
         stores::{Answer, Home, Stores},
     },
+    lines::Rank,
     policy::limit::{Concurrency, Kind},
 };
 
@@ -218,7 +218,9 @@ impl Admission {
 
         let charges: SmallVec<[Planned; 4]> =
             asked.iter().map(|&at| self.parts[at].planned).collect();
-        let mut charged = stores.charge(&loaded, &charges, may_charge && behind.is_empty()).await;
+        let mut charged = stores
+            .charge(&loaded, &charges, may_charge && behind.is_empty(), Some(&self.caller))
+            .await;
         // A limit that lets everything through while Redis is down has no line to wait in.
         if may_charge
             && !behind.is_empty()
@@ -226,9 +228,11 @@ impl Admission {
             && behind.iter().all(|&nth| charged.answers[nth].is_none())
         {
             behind.clear();
-            charged = stores.charge(&loaded, &charges, true).await;
+            charged = stores.charge(&loaded, &charges, true, Some(&self.caller)).await;
         }
-        for (nth, (&at, mut answer)) in asked.iter().zip(charged.answers).enumerate() {
+        for (nth, (&at, mut answer)) in
+            asked.iter().zip(charged.answers.iter().copied()).enumerate()
+        {
             let (planned, limit) = (&charges[nth], loaded.limit(&charges[nth]));
             if let Some(answer) =
                 answer.as_mut().filter(|answer| behind.contains(&nth) && answer.outcome.fits())

@@ -12,10 +12,8 @@ use tidegate_core::{Micros, Retry};
 
 use super::{Admission, Part, Phase};
 use crate::{
-    engine::{
-        plan::Planned,
-        work::lines::{Place, Rank, Turn},
-    },
+    engine::plan::Planned,
+    lines::{Place, Rank, Turn},
     policy::limit::Concurrency,
 };
 

@@ -1,16 +1,17 @@
-//! Requests on this node that wait for a permit: one line for each counter, first come first served,
+//! Requests on this node that wait for a permit or a token: one line for each counter, first come first served,
 //! with those that a `reserve` is kept for ahead of the rest.
 //!
-//! Only the head of a line tries for a permit. It is called when one comes free, and when it leaves
+//! Only the head of a line tries for one. It is called when one comes free, and when it leaves
 //! it calls the next.
 
+#![cfg_attr(not(feature = "policy"), allow(dead_code, reason = "`Limiter` needs only a part"))]
+
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashMap},
     sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst},
     task::Waker,
 };
 
-use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use crate::store::memory::Fingerprint;
@@ -20,13 +21,13 @@ const MOST_WAITING: usize = 100_000;
 
 /// A request's place in any line. Lower goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Rank {
-    pub(super) is_ordinary: bool,
-    pub(super) arrival: u64,
+pub(crate) struct Rank {
+    pub(crate) is_ordinary: bool,
+    pub(crate) arrival: u64,
 }
 
 #[derive(Default)]
-pub(in crate::engine) struct Lines {
+pub(crate) struct Lines {
     lines: Mutex<HashMap<Fingerprint, Line>>,
     /// Lets the usual request, which finds nobody waiting, pass the lock by.
     waiting: AtomicUsize,
@@ -59,13 +60,13 @@ impl Line {
 }
 
 /// Dropping it leaves the line.
-pub(super) struct Place<'a> {
+pub(crate) struct Place<'a> {
     lines: &'a Lines,
-    pub(super) key: Fingerprint,
+    pub(crate) key: Fingerprint,
     rank: Rank,
 }
 
-pub(super) enum Turn {
+pub(crate) enum Turn {
     NotYet {
         is_head: bool,
     },
@@ -75,11 +76,11 @@ pub(super) enum Turn {
 }
 
 impl Lines {
-    pub(super) fn arrive(&self) -> u64 {
+    pub(crate) fn arrive(&self) -> u64 {
         self.arrivals.fetch_add(1, SeqCst)
     }
 
-    pub(super) fn has_anyone_before(&self, key: Fingerprint, rank: Rank) -> bool {
+    pub(crate) fn has_anyone_before(&self, key: Fingerprint, rank: Rank) -> bool {
         self.waiting.load(SeqCst) > 0
             && self
                 .lines
@@ -89,7 +90,7 @@ impl Lines {
     }
 
     /// `None` if the line would hold more than `most` cost.
-    pub(super) fn join(
+    pub(crate) fn join(
         &self,
         key: Fingerprint,
         rank: Rank,
@@ -130,20 +131,20 @@ impl Lines {
         Some(Place { lines: self, key, rank })
     }
 
-    pub(super) fn call_head(&self, key: Fingerprint) {
+    pub(crate) fn call_head(&self, key: Fingerprint) {
         if self.waiting.load(SeqCst) > 0 {
             self.lines.lock().get_mut(&key).into_iter().for_each(Line::call_head);
         }
     }
 
-    pub(in crate::engine) fn call_every_head(&self) {
+    pub(crate) fn call_every_head(&self) {
         self.lines.lock().values_mut().for_each(Line::call_head);
     }
 }
 
 impl Place<'_> {
     /// If it is not its turn, `waker` is woken when it may be.
-    pub(super) fn turn(&self, waker: &Waker) -> Turn {
+    pub(crate) fn turn(&self, waker: &Waker) -> Turn {
         let mut lines = self.lines.lines.lock();
         let Some(line) = lines.get_mut(&self.key) else { return Turn::PushedOut };
         let is_head = line.waiters.keys().next() == Some(&self.rank);

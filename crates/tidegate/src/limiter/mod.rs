@@ -1,5 +1,10 @@
 //! One limit, with no policy file.
 
+#[cfg(feature = "stream")]
+mod pace;
+mod reservation;
+mod wait;
+
 use std::{fmt, hash::RandomState, time::Duration};
 
 use jiff::tz::TimeZone;
@@ -8,8 +13,14 @@ use tidegate_core::{Algorithm, Ask, Quota, QuotaError, Rate, Rule};
 use crate::{
     Clock, Key, MemoryUsage, Verdict,
     clock::micros,
+    lines::Lines,
     store::memory::{DEFAULT_MAX_MEMORY, Fingerprinter, KnownRule, MemoryStore},
 };
+
+#[cfg(feature = "stream")]
+pub use pace::Pace;
+pub use reservation::Reservation;
+pub use wait::Wait;
 
 /// One rate, counted separately for each key, in this process's memory.
 ///
@@ -26,13 +37,20 @@ use crate::{
 /// # Ok::<(), tidegate::RateError>(())
 /// ```
 ///
+/// | To | Call |
+/// |---|---|
+/// | Refuse what does not fit | [`check`](Self::check) |
+/// | Wait until it fits | [`wait`](Self::wait) |
+/// | Book a turn now, and learn when it is | [`reserve`](Self::reserve) |
+///
 /// Share it between threads by reference or in an `Arc`: however they race, it admits exactly what
-/// fits. It starts no thread and needs no clean-up, as the calls themselves reclaim idle keys.
+/// fits. It needs no runtime and no clean-up, as the calls themselves reclaim idle keys.
 pub struct Limiter {
     store: MemoryStore,
     rule: KnownRule,
     fingerprinter: Fingerprinter,
     clock: Clock,
+    lines: Lines,
 }
 
 impl Limiter {
@@ -159,6 +177,12 @@ impl LimiterBuilder {
     fn finish(self, rule: Rule) -> Limiter {
         let (store, rule) = MemoryStore::for_one_rule(self.max_memory, rule);
         let clock = self.clock.unwrap_or_default();
-        Limiter { store, rule, fingerprinter: Fingerprinter::new(&RandomState::new(), &[]), clock }
+        Limiter {
+            store,
+            rule,
+            fingerprinter: Fingerprinter::new(&RandomState::new(), &[]),
+            clock,
+            lines: Lines::default(),
+        }
     }
 }

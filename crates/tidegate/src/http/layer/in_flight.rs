@@ -1,0 +1,81 @@
+//! An admitted request's ticket, from the service's first byte to its last.
+
+use std::sync::Arc;
+
+use http::{HeaderMap, Response};
+use tokio::{runtime::Handle, sync::oneshot, time::timeout};
+
+use crate::{Ending, Ticket};
+
+/// An extension on each request whose end some limit has to hear of.
+///
+/// The request's permits are renewed, and held, until the response's body has ended and every clone of this is
+/// dropped. So keep a clone for work that outlives the response, such as a WebSocket.
+#[derive(Clone, Debug)]
+pub struct InFlight(Arc<Held>);
+
+#[derive(Debug)]
+struct Held {
+    ticket: Arc<Ticket>,
+    _stops_renewing: Option<oneshot::Sender<()>>,
+}
+
+impl InFlight {
+    pub(super) fn new(ticket: Ticket) -> Self {
+        let ticket = Arc::new(ticket);
+        let renewing = ticket.hold().and(Handle::try_current().ok()).map(|runtime| {
+            let (stop, stopped) = oneshot::channel();
+            runtime.spawn(renew(ticket.clone(), stopped));
+            stop
+        });
+        Self(Arc::new(Held { ticket, _stops_renewing: renewing }))
+    }
+
+    /// To [finish](Ticket::finish) it yourself, with another outcome or the real cost.
+    pub fn ticket(&self) -> &Arc<Ticket> {
+        &self.0.ticket
+    }
+
+    pub(super) fn answered<B>(&self, response: &Response<B>) {
+        let failed = is_grpc_error(response.headers());
+        self.ticket().answered(if failed {
+            Ending::error()
+        } else {
+            Ending::status(response.status().as_u16())
+        });
+        self.read_costs(response.headers());
+    }
+
+    pub(super) fn ended_with(&self, trailers: &HeaderMap) {
+        self.read_costs(trailers);
+        if is_grpc_error(trailers) {
+            self.ticket().finish(Ending::error());
+        }
+    }
+
+    fn read_costs(&self, headers: &HeaderMap) {
+        self.ticket().settle_from(|name| headers.get(name)?.to_str().ok());
+    }
+}
+
+/// The codes that a 5xx would be: unknown, deadline, internal, unavailable and data loss.
+fn is_grpc_error(headers: &HeaderMap) -> bool {
+    matches!(
+        headers.get("grpc-status").map(|code| code.as_bytes()),
+        Some(b"2" | b"4" | b"13" | b"14" | b"15")
+    )
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        self.ticket.release();
+    }
+}
+
+async fn renew(ticket: Arc<Ticket>, mut stopped: oneshot::Receiver<()>) {
+    while let Some(hold) = ticket.hold()
+        && timeout(hold / 3, &mut stopped).await.is_err()
+    {
+        ticket.renew().await;
+    }
+}
