@@ -113,8 +113,9 @@ pub(crate) fn run() {
             (
                 pinned(
                     &tidegate(),
-                    &format!("serve {policy} --listen 0 --grpc {port}{ours}{more}"),
+                    &format!("serve {policy} --listen 0 --admin 0 --grpc {port}{ours}{more}"),
                     port,
+                    folder.path(),
                 ),
                 port,
             )
@@ -127,6 +128,7 @@ pub(crate) fn run() {
                     program,
                     &format!("-b 127.0.0.1 -p {port} -B 127.0.0.1 -P {http} {limits} {theirs}"),
                     port,
+                    folder.path(),
                 ),
                 port,
             )

@@ -75,14 +75,17 @@ pub(crate) fn run() {
     );
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().build().expect("a runtime");
-    // A job may start just before a fixed window ends.
+
     for (limit, at_once) in [
         ("burst: 200", RATE),
         ("burst: 1000", 1_000),
         ("burst: 20", 20),
-        ("algorithm: fixed_window", 2 * RATE),
+        ("algorithm: fixed_window", RATE),
     ] {
-        let least = (JOB - at_once) as f64 / RATE as f64;
+        // The first fixed window is short by however much of it has gone.
+        let gone = std::time::UNIX_EPOCH.elapsed().expect("the time").as_secs_f64().fract();
+        let least = (JOB - at_once) as f64 / RATE as f64
+            - if limit.contains("window") { gone } else { 0.0 };
         let runs = [Manner::Apart, Manner::Together, Manner::Naive]
             .map(|manner| finish_the_job(limit, manner));
         let results = runtime.block_on(join_all(runs));

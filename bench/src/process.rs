@@ -4,10 +4,10 @@ use std::{fs, path::Path, process::Command};
 
 use tidegate_testkit::Program;
 
-/// Starts a server on the first core, with `arguments` split at spaces.
-pub(crate) fn pinned(program: &Path, arguments: &str, port: u16) -> Program {
+/// Starts a server on the first core, with `arguments` split at spaces and its own files in `state`.
+pub(crate) fn pinned(program: &Path, arguments: &str, port: u16, state: &Path) -> Program {
     let mut command = Command::new("taskset");
-    command.args(["-c", "0"]).arg(program).args(arguments.split(' '));
+    command.env("XDG_STATE_HOME", state).args(["-c", "0"]).arg(program).args(arguments.split(' '));
     Program::start(
         command.stdout(std::process::Stdio::null()).stderr(std::process::Stdio::null()),
         port,

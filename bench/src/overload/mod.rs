@@ -71,13 +71,16 @@ fn measure(
     let program = std::env::current_exe().expect("our own path").with_file_name("tidegate");
     let mut command = Command::new(program);
     command.arg("serve").arg(policy).args([
-        "--listen",
-        "0",
-        "--threads",
-        "1",
-        "--proxy",
-        &port.to_string(),
+        "--grpc",
+        "off",
+        "--admin",
+        "off",
+        "--state",
+        "off",
+        "--refusal-log",
+        "off",
     ]);
+    command.args(["--listen", "0", "--threads", "1", "--proxy", &port.to_string()]);
     command.args(["--upstream", &format!("http://{upstream}")]).stderr(Stdio::null());
     let _proxy = Proxy(command.spawn().expect("`cargo build --release` has been run"));
     wait_until("the proxy", || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok());

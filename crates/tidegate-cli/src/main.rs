@@ -4,6 +4,8 @@ mod commands;
 mod doors;
 mod draft;
 mod import;
+mod json_lines;
+mod monitor;
 mod net;
 mod policy_source;
 mod server;
@@ -23,13 +25,15 @@ enum Command {
     /// Enforce a policy: the JSON API, forward-auth, Envoy gRPC and, with --upstream, a reverse proxy
     Serve(Box<serve::Args>),
     /// Run a small API behind the proxy, and show what to try
-    Demo(demo::Args),
+    Demo(Box<demo::Args>),
     /// Validate a policy, and say in plain words what each limit admits
     Check(check::Args),
     /// Run timelines of requests against policies, on a virtual clock
     Test(test::Args),
     /// Say which limits apply to a request, and why the others do not
     Explain(explain::Args),
+    /// Look at a running server or fleet, and reset, override or ban a key
+    Admin(Box<commands::admin::Args>),
     /// Print a policy that does what the rules of envoyproxy/ratelimit or nginx do
     #[command(subcommand)]
     Import(commands::import::Args),
@@ -43,10 +47,11 @@ impl Command {
     fn run(self, out: &mut impl io::Write) -> anyhow::Result<ExitCode> {
         match self {
             Self::Serve(args) => serve::run(*args)?,
-            Self::Demo(args) => demo::run(args, out)?,
+            Self::Demo(args) => demo::run(*args, out)?,
             Self::Check(args) => check::run(&args, out)?,
             Self::Test(args) => return test::run(&args, out),
             Self::Explain(args) => explain::run(&args, out)?,
+            Self::Admin(args) => commands::admin::run(&args, out)?,
             Self::Import(args) => return commands::import::run(&args, out),
             Self::Schema => writeln!(out, "{}", tidegate::Policy::json_schema())?,
             Self::Completions { shell } => {

@@ -67,6 +67,25 @@ impl Bucket {
         Terms::Bucket { tokens, micros, burst: self.burst, ceiling }
     }
 
+    pub(crate) fn from_terms(
+        tokens: u64,
+        micros: Micros,
+        burst: u64,
+        (whole, parts): (u64, u64),
+    ) -> Option<Self> {
+        let is_in_range = tokens.max(burst) <= MAX_COUNT
+            && micros <= MAX_PERIOD
+            && whole <= 2 * MAX_COUNT
+            && parts < micros;
+        Some(Self {
+            drops_per_micro: NonZeroU64::new(tokens).filter(|_| is_in_range)?,
+            drops_per_token: NonZeroU64::new(micros)?,
+            burst,
+            ceiling: wide_mul(whole, micros) + u128::from(parts),
+            sharers: 1,
+        })
+    }
+
     pub(crate) fn full_at(&self, at: Micros, (whole, parts): (u64, u64)) -> u128 {
         self.clock(at) + self.drops(whole) + u128::from(parts)
     }

@@ -1,9 +1,10 @@
 //! A rule and its state as plain numbers below 2^53, for a store that does the admitting itself.
 
 use crate::{
-    Micros, Rule, State,
+    DAY, MAX_COUNT, MAX_PERIOD, Micros, Rule, State,
+    bucket::Bucket,
     rule::Kind,
-    window::{self, FixedWindow, Purpose, SlidingLog, Span, Window},
+    window::{self, FixedWindow, Purpose, SlidingLog, SlidingWindow, Span, Window},
 };
 
 /// All that is needed to admit under a [`Rule`].
@@ -42,6 +43,35 @@ impl Rule {
         }
     }
 
+    /// A rule that reads a state as the one with these numbers did. `None` if they are out of range.
+    ///
+    /// A fixed window's hits carry their own end, so any calendar will do for reading them.
+    pub fn from_terms(terms: Terms) -> Option<Self> {
+        let window = |limit: u64, period: Micros, span| {
+            (limit <= MAX_COUNT && (1..=MAX_PERIOD).contains(&period))
+                .then_some(Kind::Window(Window { limit, span }))
+        };
+        let log = |limit, period, purpose| {
+            window(limit, period, Span::Log(SlidingLog { period, purpose }))
+        };
+        let kind = match terms {
+            Terms::Bucket { tokens, micros, burst, ceiling } => {
+                Bucket::from_terms(tokens, micros, burst, ceiling).map(Kind::Bucket)
+            }
+            Terms::Fixed { limit, period } => {
+                let period = period.unwrap_or(DAY);
+                window(limit, period, Span::Fixed(FixedWindow::Every(period)))
+            }
+            Terms::Log { limit, period } => log(limit, period, Purpose::Rate),
+            Terms::ShortLog { limit, period } => log(limit, period, Purpose::Tally),
+            Terms::Sliding { limit, period, slices } => {
+                window(limit, period, Span::Sliding(SlidingWindow::new(period, slices)))
+                    .filter(|_| (1..=SlidingWindow::MAX_SLICES).contains(&slices))
+            }
+        };
+        kind.map(Self)
+    }
+
     /// For a fixed window, the end of the one that holds `now`.
     pub fn window_end(&self, now: Micros) -> Option<Micros> {
         match &self.0 {
@@ -64,5 +94,10 @@ impl State {
     /// stamp is its end.
     pub fn from_hits(hits: impl ExactSizeIterator<Item = (Micros, u64)>) -> Self {
         window::from_hits(hits)
+    }
+
+    /// What [`from_hits`](Self::from_hits) would make this from.
+    pub fn hits(&self) -> Vec<(Micros, u64)> {
+        window::to_hits(self)
     }
 }

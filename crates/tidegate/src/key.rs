@@ -117,6 +117,13 @@ pub(crate) fn with_address<T>(ip: IpAddr, ipv6_prefix: u8, read: impl FnOnce(&[u
     }
 }
 
+/// The start of a SHA-256. It names things in Redis and in the state file, so it must never change.
+#[cfg(feature = "policy")]
+pub(crate) fn digest<const N: usize>(bytes: &[u8]) -> [u8; N] {
+    let whole = <sha2::Sha256 as sha2::Digest>::digest(bytes);
+    std::array::from_fn(|at| whole[at])
+}
+
 /// The parts of a key, each after its length, so that no two lists of parts give the same bytes.
 #[derive(Default)]
 pub(crate) struct Parts(pub(crate) SmallVec<[u8; 256]>);

@@ -66,9 +66,13 @@ mod engine;
 #[cfg(feature = "http")]
 pub mod http;
 #[cfg(feature = "policy")]
+mod meter;
+#[cfg(feature = "policy")]
 pub mod policy;
 #[cfg(feature = "policy")]
 mod request;
+#[cfg(feature = "policy")]
+mod secrecy;
 #[cfg(feature = "tls")]
 pub mod tls;
 
@@ -84,3 +88,17 @@ pub use {
     policy::Policy,
     request::{Request, RequestError, parse_cost},
 };
+
+/// For whoever runs an [`Engine`]: its figures, its keys one by one, overrides and bans, and saving it all.
+/// `tidegate serve` builds its metrics, dashboard and state file on these.
+#[cfg(feature = "policy")]
+pub mod operate {
+    pub use crate::{
+        engine::operate::{
+            Control, ControlError, CounterKey, Decided, Description, Effect, KeyStanding,
+            LimitStats, Observer, RedisStats, SavedState, StateError, Stats,
+        },
+        meter::{Counts, Distribution, Timings},
+        secrecy::{is_secret_name, shown},
+    };
+}

@@ -15,17 +15,11 @@ pub(crate) struct Args {
     #[command(flatten)]
     policy: PolicySource,
     /// The request's attributes
-    #[arg(value_name = "NAME=VALUE", value_parser = attribute)]
+    #[arg(value_name = "NAME=VALUE", value_parser = super::parse_attribute)]
     attributes: Vec<(String, String)>,
     /// The request's cost
     #[arg(long, default_value_t = 1)]
     cost: u64,
-}
-
-fn attribute(text: &str) -> Result<(String, String), &'static str> {
-    let (name, value) =
-        text.split_once('=').ok_or("write an attribute as NAME=VALUE, such as ip=192.0.2.1")?;
-    Ok((name.to_owned(), value.to_owned()))
 }
 
 pub(crate) fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {

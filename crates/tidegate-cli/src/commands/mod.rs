@@ -1,5 +1,7 @@
 //! One module for each command.
 
+pub(crate) mod admin;
+mod admin_args;
 pub(crate) mod check;
 pub(crate) mod demo;
 pub(crate) mod explain;
@@ -8,8 +10,9 @@ mod redis_args;
 pub(crate) mod serve;
 pub(crate) mod test;
 
-use std::time::Duration;
+use std::{path::Path, time::Duration};
 
+use anyhow::Context;
 use tidegate::LoadError;
 
 /// The exit code for a bad file, flag or request.
@@ -20,6 +23,20 @@ pub(crate) fn report(error: &anyhow::Error) {
         Some(error) => eprintln!("{}", error.report()),
         None => eprintln!("error: {error:#}"),
     }
+}
+
+fn parse_attribute(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) =
+        text.split_once('=').ok_or("write an attribute as NAME=VALUE, such as ip=192.0.2.1")?;
+    Ok((name.to_owned(), value.to_owned()))
+}
+
+/// From a flag, or from the file that another flag names.
+fn read_token(given: Option<String>, file: Option<&Path>) -> anyhow::Result<Option<String>> {
+    let read = |path: &Path| {
+        std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))
+    };
+    Ok(file.map(read).transpose()?.or(given))
 }
 
 fn counted(count: usize, noun: &str) -> String {

@@ -2,7 +2,7 @@
 
 use std::{
     net::{Ipv4Addr, SocketAddr},
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
 };
@@ -10,16 +10,18 @@ use std::{
 use anyhow::{Context, bail};
 use tidegate::Engine;
 
-use super::redis_args::RedisTlsArgs;
+use super::{admin_args::AdminArgs, redis_args::RedisTlsArgs};
 use crate::{
     doors::{
         api::{Access, Api},
         envoy::{Grpc, RateLimitService},
         proxy::{Proxy, ProxySettings},
     },
+    json_lines::JsonLines,
+    monitor::{Monitor, RefusalLog},
     net::{OptionalAddress, Origin, ServerTls, parse_listen_address},
     policy_source::PolicySource,
-    server::{Http, Server, ServerArgs, parse_timeout, start_log},
+    server::{Http, Server, ServerArgs, StateFile, parse_timeout, start_log},
 };
 
 #[derive(clap::Args)]
@@ -34,6 +36,46 @@ pub(crate) struct Args {
     proxy: ProxyArgs,
     #[command(flatten)]
     redis: RedisArgs,
+    #[command(flatten)]
+    admin: AdminArgs,
+    /// Where refusals are logged, as JSON lines: a file, stdout, stderr or off
+    #[arg(long, env = "TIDEGATE_REFUSAL_LOG", value_name = "FILE", default_value = "stdout")]
+    refusal_log: JsonLines,
+    #[command(flatten)]
+    state: StateArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "State, without Redis")]
+struct StateArgs {
+    /// The file that keeps counters, bans and overrides over a restart, or `off` [default: in ~/.local/state/tidegate]
+    #[arg(long, env = "TIDEGATE_STATE", value_name = "FILE")]
+    state: Option<PathBuf>,
+    /// How often it is written. A crash loses what was charged since
+    #[arg(long, env = "TIDEGATE_STATE_INTERVAL", value_name = "TIME", default_value = "5s", value_parser = parse_timeout)]
+    state_interval: Duration,
+}
+
+impl StateArgs {
+    fn claim(&self, policy: &Path, uses_redis: bool) -> anyhow::Result<Option<StateFile>> {
+        match &self.state {
+            Some(off) if off == Path::new("off") => Ok(None),
+            Some(_) if uses_redis => {
+                bail!("with --redis the state is in Redis, so leave out --state")
+            }
+            Some(path) => StateFile::at(path).map(Some),
+            None if uses_redis => Ok(None),
+            // A read-only container has no use for a file that nobody asked for.
+            None => {
+                let warn = |error| {
+                    tracing::warn!(
+                        "a restart will forget the counters: {error:#}. Choose a file with --state"
+                    )
+                };
+                Ok(StateFile::for_policy(policy).map_err(warn).ok())
+            }
+        }
+    }
 }
 
 #[derive(clap::Args)]
@@ -115,10 +157,7 @@ struct ProxyArgs {
 
 impl ApiArgs {
     fn access(&self) -> anyhow::Result<Access> {
-        let from_file = self.token_file.as_ref().map(|path| {
-            std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))
-        });
-        let token = from_file.transpose()?.or_else(|| self.token.clone());
+        let token = super::read_token(self.token.clone(), self.token_file.as_deref())?;
         let access = Access::new(token.as_deref(), self.tls_client_ca.is_some())?;
         let mut ports =
             [Some(self.listen), self.grpc.and_then(|grpc| grpc.0)].into_iter().flatten();
@@ -137,19 +176,28 @@ impl ApiArgs {
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
-    let Args { policy, server: settings, api, proxy, redis } = args;
+    let Args { policy, server: settings, api, proxy, redis, admin, refusal_log, state } = args;
     start_log();
     let access = api.access()?;
     let (first, warnings) = policy.load()?;
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-    let mut engine = Engine::builder(first).max_memory(settings.max_memory);
+    let monitor = Arc::<Monitor>::default();
+    let _refusal_log = RefusalLog::start(monitor.clone(), refusal_log.checked("--refusal-log")?)?;
+    let mut engine =
+        Engine::builder(first).max_memory(settings.max_memory).observer(monitor.clone());
+    let state_file = state.claim(&policy.path, redis.redis.is_some())?;
+    if let Some(saved) = state_file.as_ref().map(StateFile::read).transpose()?.flatten() {
+        engine = engine.restore(saved);
+    }
     if let Some(url) = &redis.redis {
         engine = engine.redis(
             redis.tls.settings(url)?.prefix(redis.redis_prefix).timeout(redis.redis_timeout),
         );
     }
     let engine = Arc::new(engine.build()?);
-    let mut server = Server::start(&settings, engine.clone())?;
+    let mut server = Server::start(&settings, engine.clone(), monitor.clone())?;
+    let keep = |file: StateFile| file.keep(engine.clone(), monitor.clone(), state.state_interval);
+    let keeper = state_file.map(keep).transpose()?;
 
     let tls = ServerTls::from_flags(api.tls_cert, api.tls_key, api.tls_client_ca)?;
     let lifecycle = server.lifecycle();
@@ -157,6 +205,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
         Http::new(Api::new(engine.clone(), access.clone(), lifecycle.clone()))
     })?;
 
+    let has_backend = proxy.proxy.is_some();
     if let Some((address, upstream)) = proxy.proxy.zip(proxy.upstream) {
         let settings = Arc::new(ProxySettings {
             upstream: Origin::of_upstream(
@@ -167,16 +216,33 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
             .context("--upstream")?,
             host: proxy.upstream_host,
             answer_timeout: proxy.upstream_timeout,
+            monitor: monitor.clone(),
         });
         let tls = ServerTls::from_flags(proxy.proxy_tls_cert, proxy.proxy_tls_key, None)?;
         server.open("--proxy", address, tls, || {
             Http::new(Proxy::new(engine.clone(), settings.clone(), lifecycle.clone()))
         })?;
     }
-    // Last, so that a port that was asked for wins over this one's default.
-    server.open_optional("--grpc", (api.grpc, (Ipv4Addr::LOCALHOST, 8081).into()), tls, || {
-        Grpc::new(RateLimitService::new(engine.clone(), !api.grpc_bare), access.clone(), &lifecycle)
-    })?;
+    // Last, so that a port that was asked for wins over their defaults.
+    server.open_optional(
+        "--grpc",
+        (api.grpc, (Ipv4Addr::LOCALHOST, 8081).into()),
+        tls.clone(),
+        || {
+            Grpc::new(
+                RateLimitService::new(engine.clone(), !api.grpc_bare),
+                access.clone(),
+                &lifecycle,
+            )
+        },
+    )?;
+    let (link, _token) = admin.open(
+        &mut server,
+        tls,
+        has_backend,
+        keeper.as_ref().map(|keeper| keeper.ask.clone()),
+    )?;
+    link.iter().for_each(|link| tracing::info!("the dashboard is at {link}"));
     server.run(Some(policy));
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! The ways in. A door translates to and from the engine, and holds no limiting logic.
 
+pub(crate) mod admin;
 pub(crate) mod api;
 pub(crate) mod envoy;
 pub(crate) mod proxy;
@@ -13,6 +14,14 @@ use crate::server::Lifecycle;
 /// For a JSON body or a gRPC message.
 const MAX_BODY_BYTES: usize = 1 << 20;
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Describes the JSON API and the admin API.
+fn openapi() -> http::Response<bytes::Bytes> {
+    static DOCUMENT: std::sync::LazyLock<serde_json::Value> = std::sync::LazyLock::new(|| {
+        serde_saphyr::from_str(include_str!("openapi.yaml")).unwrap_or_default()
+    });
+    api::json::respond(200, &*DOCUMENT)
+}
 
 fn why_not_ready(engine: &Engine, lifecycle: &Lifecycle) -> Option<&'static str> {
     if lifecycle.draining.is_cancelled() {

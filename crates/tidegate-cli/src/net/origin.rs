@@ -8,6 +8,7 @@ use http::{
     Uri,
     uri::{Authority, Scheme},
 };
+use http_body_util::{BodyExt, Limited};
 use hyper::{
     body::Body,
     client::conn::{http1, http2},
@@ -24,7 +25,7 @@ use tokio_rustls::TlsConnector;
 pub(crate) const STREAMS_PER_CONNECTION: usize = 100;
 const STREAM_WINDOW: u32 = 512 << 10;
 
-/// A server that we call: the proxy's backend, or a publisher of keys.
+/// A server that we call: the proxy's backend, a publisher of keys, or an admin port.
 pub(crate) struct Origin {
     pub(crate) authority: Authority,
     host: String,
@@ -115,6 +116,29 @@ impl Origin {
         };
         let port = authority.port_u16().unwrap_or(default_port);
         Ok(Self { authority: authority.clone(), host, port, transport, connect_timeout })
+    }
+
+    /// One request, on a connection of its own. An answer longer than `most` bytes is an error.
+    pub(crate) async fn exchange(
+        &self,
+        request: http::request::Builder,
+        body: String,
+        most: usize,
+        patience: Duration,
+    ) -> anyhow::Result<(http::StatusCode, bytes::Bytes)> {
+        let exchange = async {
+            let Sender::Http1(mut sender) = self.connect(Protocols::Http1).await? else {
+                bail!("the server does not speak HTTP/1.1");
+            };
+            let request = request
+                .header("host", self.authority.as_str())
+                .header("user-agent", concat!("tidegate/", env!("CARGO_PKG_VERSION")));
+            let (head, body) = sender.send_request(request.body(body)?).await?.into_parts();
+            let body =
+                Limited::new(body, most).collect().await.map_err(|error| anyhow::anyhow!(error))?;
+            Ok((head.status, body.to_bytes()))
+        };
+        tokio::time::timeout(patience, exchange).await.context("no answer in time")?
     }
 
     pub(crate) fn scheme(&self) -> Scheme {

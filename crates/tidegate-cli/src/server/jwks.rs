@@ -2,14 +2,14 @@
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::{Context, anyhow, bail, ensure};
-use bytes::Bytes;
-use http::{Request, Uri, header};
-use http_body_util::{BodyExt, Empty, Limited};
-use tidegate::{Engine, policy::RemoteKeys};
-use tokio::time::{Instant, sleep, timeout};
+use anyhow::{Context, ensure};
 
-use crate::net::{Origin, Protocols, Sender};
+use http::{Request, Uri, header};
+
+use tidegate::{Engine, policy::RemoteKeys};
+use tokio::time::{Instant, sleep};
+
+use crate::net::Origin;
 
 const REFRESH_EVERY: Duration = Duration::from_secs(300);
 /// Anyone can send a token that names an unknown key, so this bounds what they make us fetch.
@@ -55,25 +55,16 @@ pub(crate) fn fetch_keys_once(keys: RemoteKeys<'_>) -> anyhow::Result<()> {
 }
 
 async fn update(keys: RemoteKeys<'_>) -> anyhow::Result<()> {
-    let jwks = timeout(FETCH_TIMEOUT, fetch(keys.url())).await.context("no answer in time")??;
+    let jwks = fetch(keys.url()).await?;
     Ok(keys.set(&jwks)?)
 }
 
 async fn fetch(url: &str) -> anyhow::Result<String> {
     let url: Uri = url.parse()?;
     let origin = Origin::new(&url, None, FETCH_TIMEOUT)?;
-    let Sender::Http1(mut sender) = origin.connect(Protocols::Http1).await? else {
-        bail!("the server does not speak HTTP/1.1");
-    };
     let request = Request::get(url.path_and_query().map_or("/", |target| target.as_str()))
-        .header(header::HOST, origin.authority.as_str())
-        .header(header::ACCEPT, "application/json")
-        .header(header::USER_AGENT, concat!("tidegate/", env!("CARGO_PKG_VERSION")));
-    let response = sender.send_request(request.body(Empty::<Bytes>::new())?).await?;
-    ensure!(response.status().is_success(), "{} answered {}", origin.authority, response.status());
-    let body = Limited::new(response.into_body(), MAX_BYTES)
-        .collect()
-        .await
-        .map_err(|error| anyhow!(error))?;
-    Ok(String::from_utf8(body.to_bytes().into())?)
+        .header(header::ACCEPT, "application/json");
+    let (status, body) = origin.exchange(request, String::new(), MAX_BYTES, FETCH_TIMEOUT).await?;
+    ensure!(status.is_success(), "{} answered {status}", origin.authority);
+    Ok(String::from_utf8(body.into())?)
 }

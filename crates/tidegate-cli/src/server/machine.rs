@@ -32,6 +32,15 @@ pub(super) async fn report_every_second(engine: Arc<Engine>) {
     }
 }
 
+/// This process's CPU time, and on Linux its resident bytes.
+pub(crate) fn process_usage() -> (Duration, Option<f64>) {
+    let cpu = nix::time::clock_gettime(nix::time::ClockId::CLOCK_PROCESS_CPUTIME_ID);
+    (
+        cpu.map(Into::into).unwrap_or_default(),
+        number("/proc/self/status".into(), "VmRSS:").map(|kibibytes| kibibytes * 1_024.0),
+    )
+}
+
 struct Machine {
     proc: PathBuf,
     /// The root of cgroup v1's controllers.

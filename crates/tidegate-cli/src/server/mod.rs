@@ -5,6 +5,8 @@ mod http;
 mod jwks;
 mod machine;
 mod reload;
+mod state_file;
+mod upkeep;
 mod watch;
 mod workers;
 
@@ -20,6 +22,7 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
+    monitor::Monitor,
     net::{OptionalAddress, ServerTls},
     policy_source::PolicySource,
 };
@@ -29,7 +32,10 @@ pub(crate) use connection::{
 };
 pub(crate) use http::{Door, Http};
 pub(crate) use jwks::fetch_keys_once;
+pub(crate) use machine::process_usage;
+pub(crate) use state_file::{StateFile, Word, create_private, state_folder};
 use workers::Workers;
+pub(crate) use workers::runtime;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Process")]
@@ -79,6 +85,7 @@ pub(crate) struct Server {
     workers: Arc<Workers>,
     lifecycle: Lifecycle,
     engine: Arc<Engine>,
+    monitor: Arc<Monitor>,
     certificates: Vec<Arc<ServerTls>>,
     signals: Signals,
     idle_timeout: Duration,
@@ -108,7 +115,11 @@ pub(crate) fn start_log() {
 }
 
 impl Server {
-    pub(crate) fn start(args: &ServerArgs, engine: Arc<Engine>) -> anyhow::Result<Self> {
+    pub(crate) fn start(
+        args: &ServerArgs,
+        engine: Arc<Engine>,
+        monitor: Arc<Monitor>,
+    ) -> anyhow::Result<Self> {
         // The usual soft limit of 1,024 open files is a few hundred proxied clients.
         if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
             tracing::warn!("cannot raise the limit on open files: {error}");
@@ -129,11 +140,20 @@ impl Server {
             workers: Arc::new(Workers::start(threads).context("cannot start the worker threads")?),
             lifecycle: Lifecycle::default(),
             engine,
+            monitor,
             certificates: Vec::new(),
             signals,
             idle_timeout: args.idle_timeout,
             drain_timeout: args.drain_timeout,
         })
+    }
+
+    pub(crate) fn engine(&self) -> Arc<Engine> {
+        self.engine.clone()
+    }
+
+    pub(crate) fn monitor(&self) -> Arc<Monitor> {
+        self.monitor.clone()
     }
 
     pub(crate) fn lifecycle(&self) -> Lifecycle {
@@ -197,7 +217,7 @@ impl Server {
         let Lifecycle { draining, work } = self.lifecycle;
         self.runtime.block_on(async {
             if let Some(source) = policy {
-                tokio::spawn(reload::follow_policy(self.engine.clone(), source));
+                tokio::spawn(reload::follow_policy(self.engine.clone(), self.monitor.clone(), source));
             }
             for tls in self.certificates {
                 tokio::spawn(reload::follow_certificate(tls));
@@ -206,7 +226,7 @@ impl Server {
             tokio::spawn(jwks::keep_fresh(self.engine.clone()));
             let limits = self.engine.policy().limit_names().len();
             tracing::info!(limits, threads = self.workers.len(), nodes = self.engine.nodes(), "serving");
-            tokio::spawn(upkeep(self.engine.clone()));
+            tokio::spawn(upkeep::run(self.engine.clone(), self.monitor.clone()));
 
             self.signals.stop().await;
             tracing::info!("draining");
@@ -222,29 +242,5 @@ impl Server {
         });
         self.engine.leave_fleet();
         self.runtime.shutdown_background();
-    }
-}
-
-async fn upkeep(engine: Arc<Engine>) {
-    let mut said_unheard = std::collections::HashSet::new();
-    loop {
-        for _ in 0..50 {
-            tokio::time::sleep(Duration::from_millis(100)).await;
-            engine.reclaim();
-        }
-        for limit in engine
-            .take_unheard_limits()
-            .into_iter()
-            .filter(|limit| said_unheard.insert(limit.clone()))
-        {
-            tracing::warn!(
-                "`{limit}` does not apply at forward-auth or over gRPC, as a gateway never says how a request ends"
-            );
-        }
-        for (limit, count) in engine.take_shadow_refusals() {
-            tracing::info!(
-                "shadow limit `{limit}` would have refused {count} requests in the last 5s"
-            );
-        }
     }
 }

@@ -6,9 +6,13 @@ use tidegate::{Engine, LoadError, Policy, document::Change};
 use tokio::task::spawn_blocking;
 
 use super::{jwks, watch::Watch};
-use crate::{net::ServerTls, policy_source::PolicySource};
+use crate::{monitor::Monitor, net::ServerTls, policy_source::PolicySource};
 
-pub(super) async fn follow_policy(engine: Arc<Engine>, source: PolicySource) -> io::Result<()> {
+pub(super) async fn follow_policy(
+    engine: Arc<Engine>,
+    monitor: Arc<Monitor>,
+    source: PolicySource,
+) -> io::Result<()> {
     let mut watch = Watch::new(engine.policy().files())?;
     let mut last_error = None;
     loop {
@@ -42,7 +46,9 @@ pub(super) async fn follow_policy(engine: Arc<Engine>, source: PolicySource) -> 
             }
         };
         let error = result.err();
-        if cause != Some(Change::Possible) || error != last_error {
+        let is_news = cause != Some(Change::Possible) || error != last_error;
+        monitor.reloaded(error.clone(), is_news);
+        if is_news {
             for problem in error.iter().flat_map(|error| error.lines()) {
                 tracing::error!("reload failed, and the old policy stays in force: {problem}");
             }

@@ -10,7 +10,7 @@ use tokio::{
 
 use super::{Lifecycle, Protocol, connection::Port};
 
-pub(super) fn runtime() -> io::Result<Runtime> {
+pub(crate) fn runtime() -> io::Result<Runtime> {
     Builder::new_current_thread().enable_all().build()
 }
 

@@ -13,6 +13,7 @@ mod gateways;
 mod jwks;
 mod lifecycle;
 mod nginx;
+mod operate;
 mod proxy;
 mod same_decisions;
 mod support;

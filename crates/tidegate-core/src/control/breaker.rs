@@ -57,6 +57,11 @@ impl Breaker {
         Ok(Pass { era: self.era, probe_lapses: self.next_probe })
     }
 
+    /// Whether it is open or half-open.
+    pub fn is_open(&self) -> bool {
+        self.next_probe.is_some()
+    }
+
     /// Hears how a call ended. A probe that never ran is recorded with no verdict.
     pub fn record(&mut self, settings: &BreakerSettings, pass: Pass, sample: Sample, now: Micros) {
         if pass.era != self.era {

@@ -154,6 +154,14 @@ pub(super) fn take_back(
     }
 }
 
+pub(crate) fn to_hits(state: &State) -> Vec<(Micros, u64)> {
+    read(state, |hits| {
+        let each = hits.entries.iter().enumerate();
+        each.map(|(nth, entry)| (entry.at, hits.sum_of_first(nth + 1) - hits.sum_of_first(nth)))
+            .collect()
+    })
+}
+
 pub(crate) fn from_hits(hits: impl ExactSizeIterator<Item = (Micros, u64)>) -> State {
     let (count, mut running) = (hits.len(), 0u64);
     let mut entries = hits.map(|(at, hits)| {

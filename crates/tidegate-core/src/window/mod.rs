@@ -8,7 +8,7 @@ mod sliding;
 
 pub(crate) use fixed::FixedWindow;
 pub use history::History;
-pub(crate) use history::from_hits;
+pub(crate) use history::{from_hits, to_hits};
 pub(crate) use log::{Purpose, SlidingLog};
 pub(crate) use sliding::SlidingWindow;
 

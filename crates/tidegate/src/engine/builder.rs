@@ -1,13 +1,17 @@
 //! Setting up an engine.
 
-use std::{hash::RandomState, sync::Arc};
+use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 
-use super::{Engine, Loaded, stores::Stores};
+use super::{
+    Engine, Loaded,
+    operate::{Observer, SavedState},
+    stores::Stores,
+};
 use crate::{
     Clock, Policy,
-    store::memory::{DEFAULT_MAX_MEMORY, MemoryStore, TooManyRates},
+    store::memory::{DEFAULT_MAX_MEMORY, MemoryStore, TooManyRates, random_seed},
 };
 
 /// An engine cannot start, or cannot take a policy.
@@ -36,13 +40,14 @@ impl From<TooManyRates> for EngineError {
 }
 
 /// The settings of an [`Engine`].
-#[derive(Debug)]
 #[must_use]
 pub struct EngineBuilder {
     policy: Policy,
     max_memory: usize,
     clock: Option<Clock>,
     reloads: bool,
+    observer: Option<Arc<dyn Observer>>,
+    saved: Option<SavedState>,
     #[cfg(feature = "redis")]
     redis: Option<crate::RedisSettings>,
 }
@@ -54,6 +59,8 @@ impl EngineBuilder {
             max_memory: DEFAULT_MAX_MEMORY,
             clock: None,
             reloads: false,
+            observer: None,
+            saved: None,
             #[cfg(feature = "redis")]
             redis: None,
         }
@@ -74,6 +81,16 @@ impl EngineBuilder {
     /// `tracing`, and the old policy stays.
     pub fn reloading(self) -> Self {
         Self { reloads: true, ..self }
+    }
+
+    /// Has it show its decisions to `observer`.
+    pub fn observer(self, observer: Arc<dyn Observer>) -> Self {
+        Self { observer: Some(observer), ..self }
+    }
+
+    /// Starts from what an engine [saved](Engine::save_state). Its counters are kept as over a reload.
+    pub fn restore(self, saved: SavedState) -> Self {
+        Self { saved: Some(saved), ..self }
     }
 
     /// Shares the counters with every engine that uses the same Redis and prefix.
@@ -97,7 +114,9 @@ impl EngineBuilder {
 
     /// Builds the engine.
     pub fn build(self) -> Result<Engine, EngineError> {
-        let (memory, secret) = (Arc::new(MemoryStore::new(self.max_memory)), RandomState::new());
+        let memory = Arc::new(MemoryStore::new(self.max_memory));
+        let fresh = || crate::key::digest(random_seed().map(u64::to_le_bytes).as_flattened());
+        let seed = self.saved.as_ref().map_or_else(fresh, |saved| saved.seed);
         let clock = self.clock.unwrap_or_default();
         #[cfg(feature = "redis")]
         let started = self
@@ -105,12 +124,20 @@ impl EngineBuilder {
             .map(|settings| crate::store::redis::RedisStore::start(settings, clock.clone()));
         #[cfg(feature = "redis")]
         let (redis, membership) = started.transpose()?.unzip();
-        let loaded = Loaded::new(Arc::new(self.policy), &memory, &secret, None, None, clock.now())?;
+        let loaded = Loaded::new(
+            Arc::new(self.policy),
+            Arc::default(),
+            &memory,
+            &seed,
+            None,
+            None,
+            clock.now(),
+        )?;
         let stores = Stores {
             loaded: ArcSwap::from_pointee(loaded),
             reloading: Default::default(),
             memory,
-            secret,
+            seed,
             clock,
             lines: Default::default(),
             reports: Default::default(),
@@ -118,17 +145,27 @@ impl EngineBuilder {
             redis,
         };
         if stores.nodes().is_some() {
-            stores.install(stores.loaded.load().policy.clone())?;
+            stores.reinstall()?;
         }
+        self.saved.into_iter().for_each(|saved| saved.restore(&stores));
         let stores = Arc::new(stores);
+        #[cfg(feature = "redis")]
+        stores.follow_controls();
         if self.reloads {
             super::follow::start(&stores).map_err(EngineError::Follow)?;
         }
         Ok(Engine {
             desk: Arc::default(),
             stores,
+            observer: self.observer,
             #[cfg(feature = "redis")]
             membership,
         })
+    }
+}
+
+impl std::fmt::Debug for EngineBuilder {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.debug_struct("EngineBuilder").field("policy", &self.policy).finish_non_exhaustive()
     }
 }

@@ -3,7 +3,7 @@
 use std::{
     cmp::Reverse,
     fmt,
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::Arc,
     time::{Duration, SystemTime},
 };
 
@@ -13,6 +13,7 @@ use tidegate_core::{Micros, Outcome};
 
 use super::{
     Loaded,
+    operate::tally::Event,
     plan::{Denial, Planned, Role},
     recycled::Recycled,
     stores::Charged,
@@ -35,9 +36,15 @@ pub struct Decision {
     pub(crate) now: Micros,
     pub(super) denial: Option<Denial>,
     pub(crate) applied: Recycled<Applied>,
+    /// What the limits in shadow said.
+    pub(super) shadowed: Option<Recycled<Applied>>,
+    /// When the request came, by this node's clock.
+    pub(super) began: Micros,
     deciding: usize,
     pub(super) store_failed: bool,
     pub(super) waited: Micros,
+    /// The concurrency limit in whose line it last stood.
+    pub(super) queued_at: Option<u32>,
     has_delay: bool,
     pub(super) ticket: Option<Box<Ticket>>,
 }
@@ -72,9 +79,12 @@ impl Decision {
             now,
             denial,
             applied: Recycled::default(),
+            shadowed: None,
+            began: now,
             deciding: 0,
             store_failed: false,
             waited: 0,
+            queued_at: None,
             has_delay: true,
             ticket: None,
         }
@@ -86,15 +96,17 @@ impl Decision {
         loaded: Guard<Arc<Loaded>>,
         charges: &[Planned],
         charged: &Charged,
+        began: Micros,
     ) -> Self {
         let mut decision = Self::new(loaded, charged.time, charged.denial);
-        decision.store_failed = charged.store_failed;
+        (decision.store_failed, decision.began) = (charged.store_failed, began);
         for (planned, answer) in
             charges.iter().zip(&charged.answers).filter(|_| charged.denial.is_none())
         {
             answer.iter().for_each(|answer| decision.record(planned, answer.outcome, false));
         }
         decision.conclude();
+        decision.count();
         decision
     }
 
@@ -104,9 +116,22 @@ impl Decision {
         let Planned { limit, tier, role, cut, is_ordinary, descriptor, .. } = *planned;
         let own = self.loaded.limit(planned);
         if own.shadow {
-            self.loaded.counters[limit as usize]
-                .shadow_refusals
-                .fetch_add((!outcome.fits()).into(), Relaxed);
+            let shadowed = self.shadowed.get_or_insert_default();
+            match shadowed
+                .last_mut()
+                .filter(|last| (last.limit, last.descriptor) == (limit, descriptor))
+            {
+                Some(last) if last.outcome.fits() => last.outcome = outcome,
+                Some(_) => {}
+                None => shadowed.push(Applied {
+                    limit,
+                    tier,
+                    descriptor,
+                    is_set_aside,
+                    outcome,
+                    moved: None,
+                }),
+            }
             return;
         }
         if role == Role::Ban {
@@ -122,6 +147,61 @@ impl Decision {
         }
         let moved = if let Role::Gate(moved) = role { Some(moved) } else { None };
         self.applied.push(Applied { limit, tier, descriptor, is_set_aside, outcome, moved });
+    }
+
+    /// Adds it to its limits' figures. A refusal counts only for those that refused.
+    #[inline]
+    pub(super) fn count(&self) {
+        let is_allowed = self.is_allowed();
+        if let Some(limit) = self.denying_limit() {
+            self.loaded.tally(limit as u32).note(Event::Refused);
+        }
+        for Applied { limit, outcome, .. } in
+            self.applied.iter().filter(|applied| !applied.is_set_aside)
+        {
+            let tally = self.loaded.tally(*limit);
+            match (outcome.fits(), is_allowed) {
+                (false, _) => tally.note(Event::Refused),
+                (true, false) => {}
+                (true, true) if outcome.delay() == 0 && self.queued_at != Some(*limit) => {
+                    tally.note(Event::Allowed)
+                }
+                (true, true) => {
+                    tally.note(Event::Delayed);
+                    tally.waited(if outcome.delay() > 0 { outcome.delay() } else { self.waited });
+                    tally.turns_to_come(
+                        self.has_delay.then(|| self.began + outcome.delay()),
+                        self.began,
+                    );
+                }
+            }
+        }
+        for Applied { limit, outcome, .. } in self.shadowed.iter().flatten() {
+            if !outcome.fits() || is_allowed {
+                self.loaded.tally(*limit).note(if outcome.fits() {
+                    Event::Allowed
+                } else {
+                    Event::ShadowRefused
+                });
+            }
+        }
+    }
+
+    /// The limit that refused without a counter.
+    #[inline]
+    pub(super) fn denying_limit(&self) -> Option<usize> {
+        match self.denial? {
+            Denial::Listed => None,
+            Denial::MissingKey { limit, .. }
+            | Denial::StoreDown { limit }
+            | Denial::Banned { limit, .. } => Some(limit),
+        }
+    }
+
+    /// Whether a limit in shadow would have refused it.
+    #[inline]
+    pub fn is_refused_in_shadow(&self) -> bool {
+        self.shadowed.iter().flatten().any(|applied| !applied.outcome.fits())
     }
 
     /// The delay has been waited out already.
@@ -179,11 +259,12 @@ impl Decision {
         self.denial.is_none() && self.deciding().is_none_or(|applied| applied.outcome.fits())
     }
 
-    /// The HTTP status: 200; 429 from a rate or a keyed `concurrency`; 403 from `deny` or
+    /// The HTTP status: 200; 429 from a rate, a ban or a keyed `concurrency`; 403 from `deny` or
     /// `on_missing: deny`; 503 from a shared `concurrency`, a breaker or `on_store_error: deny`.
     pub fn status(&self) -> u16 {
         match self.denial {
             Some(Denial::StoreDown { .. }) => 503,
+            Some(Denial::Banned { .. }) => 429,
             Some(_) => 403,
             None if self.is_allowed() => 200,
             None => match self.deciding_limit() {
@@ -196,12 +277,8 @@ impl Decision {
 
     #[inline]
     pub(crate) fn deciding_limit(&self) -> Option<&Limit> {
-        match self.denial {
-            Some(Denial::MissingKey { limit, .. } | Denial::StoreDown { limit }) => {
-                Some(&self.loaded.policy.limits[limit])
-            }
-            _ => self.deciding().map(|applied| self.limit_of(applied)),
-        }
+        let denying = self.denying_limit().map(|limit| &self.loaded.policy.limits[limit]);
+        denying.or_else(|| self.deciding().map(|applied| self.limit_of(applied)))
     }
 
     /// The deciding limit's name. `None` if no limit applied.
@@ -231,6 +308,9 @@ impl Decision {
         match self.denial {
             // Redis is tried several times a second.
             Some(Denial::StoreDown { .. }) => Some(Duration::from_secs(1)),
+            Some(Denial::Banned { until, .. }) => {
+                Some(Duration::from_micros(until.saturating_sub(self.now)))
+            }
             _ => self.verdict()?.retry_after(),
         }
     }

@@ -4,6 +4,7 @@ use tidegate_core::Micros;
 
 use super::{
     Engine,
+    operate::CounterKey,
     plan::{Plan, Role, Standing},
 };
 use crate::{
@@ -25,6 +26,8 @@ pub struct Explanation {
     pub ignored: Vec<String>,
     /// Why `deny` or `allow` settles the request, if one does.
     pub settled: Option<String>,
+    /// Whether that is `deny`.
+    pub is_denied: bool,
     /// Every limit, in the order of the file.
     pub limits: Vec<LimitExplanation>,
 }
@@ -39,15 +42,42 @@ pub struct LimitExplanation {
     pub applies: bool,
     /// What it admits if it does, and why not if it does not.
     pub reason: String,
+    /// If it applies: the key that it would charge, and the cost.
+    pub charge: Option<(CounterKey, u64)>,
+    /// Whether it is in `quota_mode`.
+    pub is_alternative: bool,
 }
 
 impl Engine {
     /// Says how the policy sees a request, without charging it.
     pub fn explain(&self, request: &Request<'_>) -> Result<Explanation, RequestError> {
-        let loaded = self.stores.loaded.load();
+        self.explain_showing(request, false)
+    }
+
+    /// As [`explain`](Self::explain), with every credential cut short, for a page that others may see.
+    pub fn explain_without_secrets(
+        &self,
+        request: &Request<'_>,
+    ) -> Result<Explanation, RequestError> {
+        let (mut explanation, policy) = (self.explain_showing(request, true)?, self.policy());
+        let words = explanation
+            .limits
+            .iter_mut()
+            .map(|limit| &mut limit.reason)
+            .chain(&mut explanation.settled);
+        words.for_each(|words| *words = policy.without_secrets(words));
+        Ok(explanation)
+    }
+
+    fn explain_showing(
+        &self,
+        request: &Request<'_>,
+        hides_secrets: bool,
+    ) -> Result<Explanation, RequestError> {
+        let (loaded, now) = self.stores.current();
         let policy = &*loaded.policy;
         let mut views = one_view();
-        policy.attributes.resolve(request, self.stores.clock.now(), &mut views)?;
+        policy.attributes.resolve(request, now, &mut views)?;
 
         let denied = views.iter().find_map(|view| policy.deny.find(view));
         let allowed = policy.allow.holds_for_all(&views).then(|| held(&policy.allow, &views));
@@ -55,32 +85,57 @@ impl Engine {
         let settled = settled.or(allowed.map(|matcher| format!("`allow` holds: {matcher}")));
 
         let (mut limits, mut whole) = (Vec::new(), Plan::default());
-        loaded.plan(request, self.stores.clock.now(), &mut whole)?;
+        loaded.plan(request, now, &mut whole)?;
         for (position, limit) in (0..).zip(policy.written_limits()) {
+            let mut charge = None;
             let (applies, reason) = if settled.is_some() {
                 (false, "skipped".to_owned())
             } else if let Some(other) = whole.replacer(policy, position) {
                 (false, format!("`{}` replaces it", policy.limits[other as usize].name))
             } else {
                 let mut plan = Plan::default();
-                let standing = loaded.plan_limit(position, request, &views, &mut plan)?;
-                let applies = matches!(standing, Standing::Applies(_) | Standing::Denies(_));
-                (applies, reason(policy, limit, standing, &plan, &views))
+                let standing = loaded.plan_limit(position, request, &views, now, &mut plan)?;
+                let applies = matches!(
+                    standing,
+                    Standing::Applies(_) | Standing::Denies(_) | Standing::Banned(_)
+                );
+                let cost = plan
+                    .charges
+                    .iter()
+                    .find(|charge| charge.role == Role::Own)
+                    .map_or(0, |charge| charge.cost);
+                charge =
+                    loaded.key_of(position, &views[0]).filter(|_| applies).map(|key| (key, cost));
+                (applies, reason(policy, limit, standing, &plan, &views, hides_secrets))
             };
-            limits.push(LimitExplanation { name: limit.name.clone(), applies, reason });
+            limits.push(LimitExplanation {
+                name: limit.name.clone(),
+                applies,
+                reason,
+                charge,
+                is_alternative: limit.quota_mode,
+            });
         }
 
         let attributes = policy.attributes.list.iter().enumerate();
         // A captured segment depends on the limit, and is shown with its key.
         let attributes = attributes.filter(|(_, attribute)| !attribute.name.starts_with("path."));
         let attributes = attributes.map(|(position, attribute)| {
-            let present = views.iter().filter_map(|view| view.at(position));
-            (attribute.name.clone(), distinct(present.map(|found| found.value.to_string())))
+            let shown = views.iter().filter_map(|view| {
+                let mut shown =
+                    policy.attributes.show(position, &view.at(position)?.value, hides_secrets);
+                if hides_secrets && shown.starts_with('/') {
+                    policy.hide_captured_secrets(view, &mut shown);
+                }
+                Some(shown)
+            });
+            (attribute.name.clone(), distinct(shown))
         });
         Ok(Explanation {
             attributes: attributes.collect(),
-            ignored: ignored(policy, request, self.stores.clock.now()),
+            ignored: ignored(policy, request, now),
             settled,
+            is_denied: denied.is_some(),
             limits,
         })
     }
@@ -128,6 +183,7 @@ fn reason(
     standing: Standing,
     plan: &Plan,
     views: &[View<'_>],
+    hides_secrets: bool,
 ) -> String {
     let part_name = |part: usize| policy.attributes.name(&limit.key[part]);
     match standing {
@@ -141,18 +197,19 @@ fn reason(
         Standing::Preflight => "a CORS preflight is not charged to keyed limits".to_owned(),
         Standing::Unheard => "it has to hear how the request ends".to_owned(),
         Standing::Unlimited(_) if limit.is_unlimited => "unlimited".to_owned(),
-        Standing::Unlimited(at) => {
+        Standing::Banned(_) => "an operator has banned this key".to_owned(),
+        Standing::Unlimited(None) => "an operator has made this key unlimited".to_owned(),
+        Standing::Unlimited(Some(at)) => {
             format!("unlimited, as {}", held(&limit.overrides[at].selects, views))
         }
         Standing::MissingKey(part) => format!("its key needs {}, which is absent", part_name(part)),
         Standing::Denies(part) => format!("refuses with 403, as {} is absent", part_name(part)),
         Standing::Applies(special) => {
             let key = |view: &View<'_>| {
-                let part = |read| {
-                    Some(format!("{}={}", policy.attributes.name(read), view.get(read)?.value))
-                };
-                let parts: Option<Vec<String>> = limit.key.iter().map(part).collect();
-                parts.filter(|parts| !parts.is_empty()).map(|parts| parts.join(", "))
+                policy
+                    .attributes
+                    .show_key(&limit.key, view, hides_secrets)
+                    .filter(|key| !key.is_empty())
             };
             let keys = distinct(views.iter().filter_map(key));
             let whose =

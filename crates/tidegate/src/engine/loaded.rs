@@ -1,17 +1,12 @@
 //! A policy, tied to the stores that hold its counters.
 
-use std::{
-    hash::RandomState,
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicBool, AtomicU64},
-    },
-};
+use std::sync::{Arc, OnceLock};
 
 use foldhash::HashMap;
 use tidegate_core::{Ask, Micros};
 
 use super::{
+    operate::{Controls, Imposed, tally::Tally},
     plan::{Planned, Role},
     stores::Home,
     work::{Live, Moved},
@@ -20,12 +15,18 @@ use super::{
 use crate::store::redis::{naming::CounterId, wire::Counter};
 use crate::{
     Policy,
+    key::digest,
     policy::limit::{Limit, Tier},
-    store::memory::{Charge, Fingerprinter, KnownRule, MemoryStore, TooManyRates},
+    store::memory::{Amendment, Charge, Fingerprinter, KnownRule, MemoryStore, TooManyRates},
 };
 
 pub(crate) struct Loaded {
+    /// With the operators' controls in it.
     pub(crate) policy: Arc<Policy>,
+    pub(super) written: Arc<Policy>,
+    pub(super) controls: Arc<Controls>,
+    /// When the first of them ends.
+    pub(super) good_until: Micros,
     /// One for each limit.
     pub(super) counters: Vec<Counters>,
     /// Positions of the limits, for work that began under an earlier policy.
@@ -46,9 +47,9 @@ pub(super) struct Counters {
     /// For a rate that moves: by tier, then by step. Made when first needed.
     gates: Vec<OnceLock<Option<KnownRule>>>,
     pub(super) live: Arc<Live>,
-    pub(super) shadow_refusals: AtomicU64,
-    /// It matched a request at a door that cannot say how requests end.
-    pub(super) went_unheard: AtomicBool,
+    pub(super) tally: Arc<Tally>,
+    /// By the digest of the key.
+    pub(super) imposed: HashMap<[u8; 16], Imposed>,
     /// `None` if Redis has no part in this limit.
     #[cfg(feature = "redis")]
     pub(super) remote: Option<super::fleet::Remote>,
@@ -56,37 +57,68 @@ pub(super) struct Counters {
 
 impl Loaded {
     pub(super) fn new(
-        policy: Arc<Policy>,
+        written: Arc<Policy>,
+        controls: Arc<Controls>,
         memory: &Arc<MemoryStore>,
-        secret: &RandomState,
+        seed: &[u8; 32],
         nodes: Option<u64>,
         old: Option<&Self>,
         now: Micros,
     ) -> Result<Self, TooManyRates> {
-        let counters = |limit: &Limit| {
-            let sharers = if limit.auto_min().is_some() { 1 } else { nodes.unwrap_or(1) };
-            let own = |(nth, tier): (usize, &Tier)| match nth < limit.tiers.len() {
-                true => memory.register(&tier.quota.node_share(sharers, limit.sharing.headroom)),
-                false => memory.register(&tier.rule),
+        let (policy, imposed) = controls.apply(&written, now);
+        let first_built_in = policy.written_limits().len();
+        let of_descriptors =
+            old.map_or_else(Arc::default, |old| old.counters[old.counters.len() - 1].tally.clone());
+        let counters =
+            |(position, (limit, mut imposed)): (usize, (&Limit, HashMap<_, Imposed>))| {
+                let sharers = if limit.auto_min().is_some() { 1 } else { nodes.unwrap_or(1) };
+                let own = |(nth, tier): (usize, &Tier)| match nth < limit.tiers.len() {
+                    true => {
+                        memory.register(&tier.quota.node_share(sharers, limit.sharing.headroom))
+                    }
+                    false => memory.register(&tier.rule),
+                };
+                let earlier = old.and_then(|old| {
+                    Some(&old.counters[*old.by_identity.get(&limit.identity)? as usize])
+                });
+                let gates = if limit.moves() { limit.tiers.len() * Moved::KINDS } else { 0 };
+                let namesake = old.and_then(|old| {
+                    Some(&old.counters[*old.policy.position_of(&limit.name).ok()? as usize])
+                });
+                // A reset that this node has made is not made again.
+                for (key, Imposed { reset, .. }) in &mut imposed {
+                    let before = namesake.and_then(|before| before.imposed.get(key)?.reset.clone());
+                    *reset = before
+                        .filter(|(end, _)| reset.as_ref().is_some_and(|(own, _)| own == end))
+                        .or(reset.take());
+                }
+                let seeds: [u8; 32] = digest(&[&seed[..], &limit.identity].concat());
+                Ok(Counters {
+                    fingerprinter: Fingerprinter::new(std::array::from_fn(|nth| {
+                        u64::from_le_bytes(seeds.as_chunks().0[nth])
+                    })),
+                    rules: limit.rules().enumerate().map(own).collect::<Result<_, _>>()?,
+                    gates: (0..gates).map(|_| OnceLock::new()).collect(),
+                    live: earlier
+                        .map_or_else(|| Arc::new(Live::new(now)), |earlier| earlier.live.clone()),
+                    tally: match namesake {
+                        _ if position >= first_built_in => of_descriptors.clone(),
+                        Some(namesake) => namesake.tally.clone(),
+                        None => Arc::default(),
+                    },
+                    imposed,
+                    #[cfg(feature = "redis")]
+                    remote: nodes.and_then(|_| super::fleet::Remote::new(limit)),
+                })
             };
-            let earlier = old.and_then(|old| {
-                Some(&old.counters[*old.by_identity.get(&limit.identity)? as usize])
-            });
-            let gates = if limit.moves() { limit.tiers.len() * Moved::KINDS } else { 0 };
-            Ok(Counters {
-                fingerprinter: Fingerprinter::new(secret, &limit.identity),
-                rules: limit.rules().enumerate().map(own).collect::<Result<_, _>>()?,
-                gates: (0..gates).map(|_| OnceLock::new()).collect(),
-                live: earlier
-                    .map_or_else(|| Arc::new(Live::new(now)), |earlier| earlier.live.clone()),
-                shadow_refusals: 0.into(),
-                went_unheard: false.into(),
-                #[cfg(feature = "redis")]
-                remote: nodes.and_then(|_| super::fleet::Remote::new(limit)),
-            })
-        };
         Ok(Self {
-            counters: policy.limits.iter().map(counters).collect::<Result<_, _>>()?,
+            counters: policy
+                .limits
+                .iter()
+                .zip(imposed)
+                .enumerate()
+                .map(counters)
+                .collect::<Result<_, _>>()?,
             by_identity: policy
                 .limits
                 .iter()
@@ -98,6 +130,9 @@ impl Loaded {
             #[cfg(feature = "http")]
             labels: policy.limits.iter().map(crate::http::Labels::new).collect(),
             policy,
+            written,
+            good_until: controls.next_end(now),
+            controls,
         })
     }
 
@@ -132,11 +167,25 @@ impl Loaded {
         self.counters[planned.limit as usize].remote.as_ref()?.counter(planned, id)
     }
 
+    #[inline]
+    pub(super) fn tally(&self, limit: u32) -> &Arc<Tally> {
+        &self.counters[limit as usize].tally
+    }
+
+    /// Forgets what this node itself has counted for a key.
+    pub(super) fn clear_here(&self, limit: u32, key: &[u8], now: Micros) {
+        for planned in self.counters_of(limit, key) {
+            self.memory.amend(planned.key, self.charge(&planned).rule, Amendment::Clear, now);
+        }
+    }
+
     /// Where all of a charge's counter is kept.
     #[cfg_attr(not(feature = "redis"), allow(unused_variables))]
     pub(super) fn homes(&self, planned: &Planned) -> Vec<Home> {
         #[cfg(feature = "redis")]
-        if let Some(remote) = &self.counters[planned.limit as usize].remote {
+        if let Some(remote) = &self.counters[planned.limit as usize].remote
+            && !matches!(planned.role, Role::Gate(_))
+        {
             return remote.ids(planned).map(Home::Redis).collect();
         }
         vec![Home::Memory]

@@ -11,6 +11,7 @@ mod explain;
 mod fleet;
 mod follow;
 mod loaded;
+pub(crate) mod operate;
 mod pending;
 mod plan;
 mod recycled;
@@ -18,10 +19,7 @@ mod stores;
 mod wait;
 mod work;
 
-use std::{
-    fmt,
-    sync::{Arc, atomic::Ordering::Relaxed},
-};
+use std::{fmt, sync::Arc};
 
 use arc_swap::Guard;
 use tidegate_core::Micros;
@@ -63,6 +61,7 @@ pub struct Engine {
     /// First, so that its tickets are released while Redis is still there.
     desk: Arc<Desk>,
     stores: Arc<Stores>,
+    observer: Option<Arc<dyn operate::Observer>>,
     #[cfg(feature = "redis")]
     membership: Option<crate::store::redis::Membership>,
 }
@@ -100,7 +99,8 @@ impl Engine {
         &self,
         requests: &[Request<'_>],
     ) -> Result<Vec<Pending>, (usize, RequestError)> {
-        let (loaded, now) = (Guard::into_inner(self.stores.current()), self.stores.clock.now());
+        let (loaded, now) = self.stores.current();
+        let loaded = Guard::into_inner(loaded);
         let mut plans: Vec<Plan> = requests.iter().map(|_| Plan::default()).collect();
         for (position, (request, plan)) in requests.iter().zip(&mut plans).enumerate() {
             loaded.plan(request, now, plan).map_err(|error| (position, error))?;
@@ -113,7 +113,7 @@ impl Engine {
 
     #[inline]
     pub(crate) fn submit_from(&self, source: &impl Source) -> Result<Pending, RequestError> {
-        let (loaded, now) = (self.stores.current(), self.stores.clock.now());
+        let (loaded, now) = self.stores.current();
         let mut plan = Plan::default();
         loaded.plan(source, now, &mut plan)?;
         Ok(self.charge(loaded, &plan, now, source.hears_end(), true))
@@ -129,8 +129,11 @@ impl Engine {
         may_queue: bool,
     ) -> Pending {
         let stores = &self.stores;
+        plan.skipped.iter().for_each(|&(limit, event)| loaded.tally(limit).note(event));
         if plan.denial.is_some() {
-            return Pending::ready(Decision::new(loaded, now, plan.denial));
+            let decision = Decision::new(loaded, now, plan.denial);
+            decision.count();
+            return Pending::ready(decision);
         }
         if plan.is_work {
             let caller = Arc::<pending::Caller>::default();
@@ -152,11 +155,11 @@ impl Engine {
             let caller = plan.patience.map(|_| Arc::<pending::Caller>::default());
             return Pending::start(stores, caller.clone(), async move {
                 let charged = shared.charge(&loaded, &charges, true, caller.as_deref()).await;
-                Decision::of_charges(Guard::from_inner(loaded), &charges, &charged)
+                Decision::of_charges(Guard::from_inner(loaded), &charges, &charged, now)
             });
         }
         let charged = stores.charge_in_memory(&loaded, &plan.charges, true, now);
-        Pending::ready(Decision::of_charges(loaded, &plan.charges, &charged))
+        Pending::ready(Decision::of_charges(loaded, &plan.charges, &charged, now))
     }
 
     /// Takes a backend's own readings, for `adapt`. Each is good for ten seconds.
@@ -209,33 +212,12 @@ impl Engine {
 
     /// The policy in force.
     pub fn policy(&self) -> Arc<Policy> {
-        self.stores.loaded.load().policy.clone()
+        self.stores.loaded.load().written.clone()
     }
 
     /// [`Policy::trusts_proxy`], without the cost of taking the policy.
     pub fn trusts_proxy(&self, ip: std::net::IpAddr) -> bool {
         self.stores.loaded.load().policy.trusts_proxy(ip)
-    }
-
-    /// How many requests each shadow limit would have refused since the last call or reload.
-    pub fn take_shadow_refusals(&self) -> Vec<(String, u64)> {
-        let loaded = self.stores.loaded.load();
-        let counts =
-            loaded.counters.iter().map(|counters| counters.shadow_refusals.swap(0, Relaxed));
-        let named = loaded.policy.limit_names().zip(counts).filter(|(_, count)| *count > 0);
-        named.map(|(name, count)| (name.to_owned(), count)).collect()
-    }
-
-    /// The limits that have matched a request since the last call, but were left out as its door, a
-    /// gateway's, cannot say how a request ends.
-    pub fn take_unheard_limits(&self) -> Vec<String> {
-        let loaded = self.stores.loaded.load();
-        let unheard = loaded
-            .policy
-            .limit_names()
-            .zip(&loaded.counters)
-            .filter(|(_, counters)| counters.went_unheard.swap(false, Relaxed));
-        unheard.map(|(name, _)| name.to_owned()).collect()
     }
 
     /// Reclaims idle counters and lapsed tickets. Requests do this as they pass, so calling it ten

@@ -45,7 +45,7 @@ pub(super) struct Caller {
 
 impl Pending {
     #[inline]
-    pub(crate) fn ready(decision: Decision) -> Self {
+    pub(super) fn ready(decision: Decision) -> Self {
         Self(Progress::Ready(decision))
     }
 
@@ -66,13 +66,14 @@ impl Pending {
         }
     }
 
-    /// The decision, if it has been made.
+    /// The decision, if it has been made and says that there is nothing to wait for.
     #[cfg(feature = "tower")]
     #[inline]
-    pub(crate) fn try_take(self) -> Result<Decision, Self> {
-        match self.0 {
-            Progress::Ready(decision) => Ok(decision),
-            progress => Err(Self(progress)),
+    pub(crate) fn take_if_final(&mut self) -> Option<Decision> {
+        let is_final = matches!(&self.0, Progress::Ready(decision) if decision.delay().is_zero());
+        match is_final.then(|| std::mem::replace(&mut self.0, Progress::Taken))? {
+            Progress::Ready(decision) => Some(decision),
+            _ => None,
         }
     }
 

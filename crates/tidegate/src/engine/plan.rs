@@ -4,14 +4,14 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use tidegate_core::{Micros, control::WHOLE};
 
-use super::{Loaded, recycled::Recycled, work::Moved};
+use super::{Loaded, operate::tally::Event, recycled::Recycled, work::Moved};
 #[cfg(feature = "redis")]
 use crate::store::redis::naming;
 use crate::{
     Policy, RequestError,
-    key::Parts,
+    key::{Parts, digest},
     policy::{
-        attributes::{Source, View, one_view, value::Value},
+        attributes::{Source, View, Views, one_view, value::Value},
         limit::{Cost, Limit, Tier},
         matching::Candidates,
         spec::OnMissing,
@@ -34,6 +34,8 @@ pub(super) struct Plan {
     pub(super) is_unlimited: bool,
     /// The limits that apply, and replace others.
     pub(super) replacing: Vec<u32>,
+    /// The limits that matched and were left out, and why.
+    pub(super) skipped: smallvec::SmallVec<[(u32, Event); 2]>,
 }
 
 impl Plan {
@@ -68,6 +70,11 @@ pub(super) enum Denial {
     MissingKey {
         limit: usize,
         part: usize,
+    },
+    /// By an operator.
+    Banned {
+        limit: usize,
+        until: Micros,
     },
     /// By a limit with `on_store_error: deny`.
     #[cfg_attr(not(feature = "redis"), allow(dead_code))]
@@ -188,11 +195,13 @@ pub(super) enum Standing {
     Preflight,
     /// It has to hear how requests end, and this door cannot say.
     Unheard,
-    /// By the override at this position.
-    Unlimited(usize),
+    /// By the override at this position, or else by an operator.
+    Unlimited(Option<usize>),
     /// Skipped, for want of this part of the key.
     MissingKey(usize),
     Denies(usize),
+    /// By an operator, until then.
+    Banned(Micros),
     /// With the position of the override, if one holds.
     Applies(Option<usize>),
 }
@@ -236,8 +245,20 @@ impl Loaded {
                 None => policy.index.candidates(&views, &mut found),
             };
             for &limit in limits {
-                if let Standing::Denies(part) = self.plan_limit(limit, source, &views, plan)? {
-                    plan.denial = Some(Denial::MissingKey { limit: limit as usize, part });
+                let at = limit as usize;
+                match self.plan_limit(limit, source, &views, now, plan)? {
+                    Standing::Denies(part) => {
+                        plan.denial = Some(Denial::MissingKey { limit: at, part })
+                    }
+                    Standing::Banned(until) => {
+                        plan.denial = Some(Denial::Banned { limit: at, until })
+                    }
+                    Standing::MissingKey(_) => plan.skipped.push((limit, Event::MissingKey)),
+                    Standing::Unheard => plan.skipped.push((limit, Event::Unheard)),
+                    Standing::Unlimited(_) => plan.skipped.push((limit, Event::Allowed)),
+                    _ => {}
+                }
+                if plan.denial.is_some() {
                     plan.charges.clear();
                     plan.is_work = false;
                     break;
@@ -253,6 +274,7 @@ impl Loaded {
         position: u32,
         source: &impl Source,
         views: &[View<'_>],
+        now: Micros,
         plan: &mut Plan,
     ) -> Result<Standing, RequestError> {
         let limit = &self.policy.limits[position as usize];
@@ -273,63 +295,59 @@ impl Loaded {
         }
 
         if limit.needs_the_end() && !source.hears_end() {
-            self.counters[position as usize].went_unheard.store(true, Relaxed);
             return Ok(Standing::Unheard);
         }
         let is_ordinary =
             limit.reserve.as_ref().is_some_and(|reserve| !reserve.selects.holds_for_all(views));
         let (first_charge, mut standing) = (plan.charges.len(), Standing::NoMatch);
         for view in matching {
-            let special = first_override(limit, view);
+            let mut special = first_override(limit, view);
             let mut key = Parts::default();
-            let tier = special.map_or(Some(0), |at| limit.overrides[at].tier);
-            let (tier, skipped) = match (tier, self.write_key(limit, view, &mut key)) {
-                (None, _) => (0, special.map(Standing::Unlimited)),
-                (Some(tier), Ok(())) => (tier, None),
-                (Some(tier), Err(part)) => match limit.on_missing {
-                    OnMissing::Shared => {
-                        key.0.clear();
-                        (tier, None)
+            let mut tier = special.map_or(Some(0), |at| limit.overrides[at].tier);
+            let absent = self.write_key(limit, view, &mut key).err();
+            let absent =
+                absent.inspect(|_| key.0.clear()).filter(|_| limit.on_missing != OnMissing::Shared);
+            let imposed = &self.counters[position as usize].imposed;
+            if !imposed.is_empty()
+                && absent.is_none()
+                && let Some(imposed) = imposed.get(&digest(&key.0))
+            {
+                if let Some(until) = imposed.banned_until {
+                    return Ok(Standing::Banned(until));
+                }
+                if imposed.reset.as_ref().is_some_and(|(_, is_due)| is_due.swap(false, Relaxed)) {
+                    self.clear_here(position, &key.0, now);
+                }
+                (tier, special) = imposed.tier.map_or((tier, special), |tier| (tier, None));
+            }
+            let (Some(tier), None) = (tier, absent) else {
+                let skipped = match (tier, absent) {
+                    (Some(_), Some(part))
+                        if limit.on_missing == OnMissing::Deny && !limit.shadow =>
+                    {
+                        return Ok(Standing::Denies(part));
                     }
-                    OnMissing::Deny if !limit.shadow => return Ok(Standing::Denies(part)),
-                    _ => (tier, Some(Standing::MissingKey(part))),
-                },
-            };
-            if let Some(skipped) = skipped {
+                    (Some(_), Some(part)) => Standing::MissingKey(part),
+                    _ => Standing::Unlimited(special),
+                };
                 standing = if plan.charges.len() > first_charge { standing } else { skipped };
                 continue;
-            }
+            };
             let cost = match self.cost(limit, view, source) {
                 Err(_) if limit.shadow => continue,
                 cost => cost?,
             };
             standing = Standing::Applies(special);
             plan.is_work |= limit.is_more_than_a_rate();
-            let mut add = |role, mark: Option<u64>, cost| {
-                // What follows the key tells its counters apart. These bytes name keys in Redis.
-                let length = key.0.len();
-                mark.into_iter().for_each(|mark| key.push_number(mark));
-                let mut charge = self.planned(position, tier, role, &key.0, cost);
-                charge.is_ordinary = is_ordinary && !matches!(role, Role::Ban | Role::Strikes);
-                key.0.truncate(length);
+            self.each_counter(position, tier, &mut key, cost, |mut charge| {
+                charge.is_ordinary =
+                    is_ordinary && !matches!(charge.role, Role::Ban | Role::Strikes);
                 match plan.charges[first_charge..].iter_mut().find(|other| other.key == charge.key)
                 {
                     Some(other) => other.tighten(&charge, limit),
                     None => plan.charges.push(charge),
                 }
-            };
-            const PAST_ANY_TIER: u64 = 1 << 32;
-            if limit.moves() {
-                add(Role::Gate(Moved::Adapted(0)), Some(PAST_ANY_TIER), cost);
-            }
-            if limit.counts_each_tier {
-                add(Role::Own, Some(tier as u64), cost);
-            }
-            add(Role::Own, None, cost);
-            if limit.ban.is_some() {
-                add(Role::Ban, Some(PAST_ANY_TIER + 1), 0);
-                add(Role::Strikes, Some(PAST_ANY_TIER + 2), 1);
-            }
+            });
         }
         let has_a_say = matches!(standing, Standing::Applies(_) | Standing::Unlimited(_));
         plan.is_unlimited |= matches!(standing, Standing::Unlimited(_)) && !limit.shadow;
@@ -341,6 +359,50 @@ impl Loaded {
             plan.replacing.push(position);
         }
         Ok(standing)
+    }
+
+    /// The charges to one key's counters.
+    #[inline]
+    pub(super) fn each_counter(
+        &self,
+        position: u32,
+        tier: usize,
+        key: &mut Parts,
+        cost: u64,
+        mut take: impl FnMut(Planned),
+    ) {
+        const PAST_ANY_TIER: u64 = 1 << 32;
+        let limit = &self.policy.limits[position as usize];
+        let mut add = |role, mark: Option<u64>, cost| {
+            // What follows the key tells its counters apart. These bytes name keys in Redis.
+            let length = key.0.len();
+            mark.into_iter().for_each(|mark| key.push_number(mark));
+            take(self.planned(position, tier, role, &key.0, cost));
+            key.0.truncate(length);
+        };
+        if limit.moves() {
+            add(Role::Gate(Moved::Adapted(0)), Some(PAST_ANY_TIER), cost);
+        }
+        if limit.counts_each_tier {
+            add(Role::Own, Some(tier as u64), cost);
+        }
+        add(Role::Own, None, cost);
+        if limit.ban.is_some() {
+            add(Role::Ban, Some(PAST_ANY_TIER + 1), 0);
+            add(Role::Strikes, Some(PAST_ANY_TIER + 2), 1);
+        }
+    }
+
+    /// Reads a request, for what is not a decision.
+    pub(super) fn with_views<T>(
+        &self,
+        source: &impl Source,
+        now: Micros,
+        look: impl FnOnce(&Views<'_>) -> T,
+    ) -> Result<T, RequestError> {
+        let mut views = one_view();
+        self.policy.attributes.resolve(source, now, &mut views)?;
+        Ok(look(&views))
     }
 
     #[inline]
@@ -355,14 +417,19 @@ impl Loaded {
         let counters = &self.counters[limit as usize];
         Planned {
             #[cfg(feature = "redis")]
-            digest: counters.remote.as_ref().map(|_| naming::digest(key)).unwrap_or_default(),
+            digest: counters.remote.as_ref().map(|_| digest(key)).unwrap_or_default(),
             ..Planned::new(limit, tier as u32, role, counters.fingerprinter.of(key), cost)
         }
     }
 
     /// Fails with the position of the first absent part.
     #[inline]
-    fn write_key(&self, limit: &Limit, view: &View<'_>, key: &mut Parts) -> Result<(), usize> {
+    pub(super) fn write_key(
+        &self,
+        limit: &Limit,
+        view: &View<'_>,
+        key: &mut Parts,
+    ) -> Result<(), usize> {
         for (part, read) in limit.key.iter().enumerate() {
             let found = view.get(read).ok_or(part)?;
             key.push_number(found.origin);
@@ -393,7 +460,7 @@ impl Loaded {
 }
 
 #[inline]
-fn first_override(limit: &Limit, view: &View<'_>) -> Option<usize> {
+pub(super) fn first_override(limit: &Limit, view: &View<'_>) -> Option<usize> {
     let mut found = Candidates::new();
     let candidates = limit.override_index.candidates(std::slice::from_ref(view), &mut found).iter();
     candidates.map(|&at| at as usize).find(|&at| limit.overrides[at].selects.find(view).is_some())

@@ -1,7 +1,7 @@
 //! What an engine shares with its pending decisions and tickets, and the two things they ask of its
 //! stores: to charge counters together, and to amend one later.
 
-use std::{hash::RandomState, sync::Arc};
+use std::sync::Arc;
 
 use arc_swap::{ArcSwap, Guard};
 use parking_lot::Mutex;
@@ -10,6 +10,7 @@ use tidegate_core::{Micros, Outcome};
 
 use super::{
     EngineError, Loaded,
+    operate::Controls,
     pending::Caller,
     plan::{Denial, Planned},
     recycled::Recycled,
@@ -28,7 +29,8 @@ pub(super) struct Stores {
     /// Held while `loaded` is replaced, so that a change of the fleet cannot undo a reload.
     pub(super) reloading: Mutex<()>,
     pub(super) memory: Arc<MemoryStore>,
-    pub(super) secret: RandomState,
+    /// Of the fingerprints.
+    pub(super) seed: [u8; 32],
     pub(super) clock: Clock,
     pub(super) lines: Lines,
     pub(super) reports: Reports,
@@ -61,18 +63,23 @@ pub(super) enum Home {
 }
 
 impl Stores {
-    /// The policy in force, with each node's share worked out for the fleet as it now is.
+    /// The time, and the policy in force then, for the fleet as it now is.
     #[inline]
-    pub(super) fn current(&self) -> Guard<Arc<Loaded>> {
-        let loaded = self.loaded.load();
-        if loaded.nodes != self.nodes()
+    pub(super) fn current(&self) -> (Guard<Arc<Loaded>>, Micros) {
+        let (loaded, now) = (self.loaded.load(), self.clock.now());
+        if (loaded.nodes != self.nodes() || now >= loaded.good_until)
             && let Some(_alone) = self.reloading.try_lock()
         {
             // If there is no room for more rates, the old shares stay.
-            let _ = self.install(self.loaded.load().policy.clone());
-            return self.loaded.load();
+            let _ = self.reinstall();
+            return (self.loaded.load(), now);
         }
-        loaded
+        (loaded, now)
+    }
+
+    pub(super) fn reinstall(&self) -> Result<(), EngineError> {
+        let loaded = self.loaded.load();
+        self.install(loaded.written.clone(), loaded.controls.clone())
     }
 
     pub(super) fn reload(&self, policy: Policy) -> Result<(), EngineError> {
@@ -83,15 +90,20 @@ impl Stores {
         {
             new.inherit(old);
         }
-        self.install(Arc::new(policy))
+        self.install(Arc::new(policy), self.loaded.load().controls.clone())
     }
 
-    pub(super) fn install(&self, policy: Arc<Policy>) -> Result<(), EngineError> {
+    pub(super) fn install(
+        &self,
+        policy: Arc<Policy>,
+        controls: Arc<Controls>,
+    ) -> Result<(), EngineError> {
         let old = self.loaded.load();
         let loaded = Loaded::new(
             policy,
+            controls,
             &self.memory,
-            &self.secret,
+            &self.seed,
             self.nodes(),
             Some(&old),
             self.clock.now(),

@@ -61,7 +61,7 @@ impl Engine {
     }
 
     fn submit_by(&self, request: &Request<'_>, deadline: Micros) -> Result<Pending, Refused> {
-        let (loaded, now) = (self.stores.current(), self.stores.clock.now());
+        let (loaded, now) = self.stores.current();
         let mut plan = Plan::default();
         loaded.plan(request, now, &mut plan)?;
         plan.wait_at_most(deadline.saturating_sub(now), &loaded);

@@ -1,6 +1,6 @@
 //! The rate-limit headers. The `RateLimit` fields are still a draft, and are spelt only here.
 
-use bytes::{BufMut, BytesMut};
+use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, header};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use smallvec::SmallVec;
@@ -54,14 +54,17 @@ fn rate_policy(name: &str, tier: &Tier, (times, over): (u64, u64)) -> String {
     format!("{name};q={};w={seconds}", in_force.clamp(count.min(1), LARGEST))
 }
 
-/// One header's value, as it is being written.
-#[derive(Default)]
-struct Value(SmallVec<[u8; 256]>);
+/// The values are written one after another, and then share that one allocation.
+struct Lines {
+    text: Vec<u8>,
+    /// Each header, and where its value ends.
+    ends: SmallVec<[(&'static HeaderName, usize); 6]>,
+}
 
-impl Value {
+impl Lines {
     #[inline]
     fn text(&mut self, text: &str) -> &mut Self {
-        self.0.extend_from_slice(text.as_bytes());
+        self.text.extend_from_slice(text.as_bytes());
         self
     }
 
@@ -71,13 +74,8 @@ impl Value {
     }
 
     #[inline]
-    fn finish(
-        &mut self,
-        name: &'static HeaderName,
-        emit: &mut impl FnMut(&'static HeaderName, &[u8]),
-    ) {
-        emit(name, &self.0);
-        self.0.clear();
+    fn finish(&mut self, name: &'static HeaderName) {
+        self.ends.push((name, self.text.len()));
     }
 }
 
@@ -96,42 +94,47 @@ impl Decision {
         let theirs =
             headers.get(&REMAINING).and_then(|value| value.to_str().ok()?.parse::<u64>().ok());
         let keeps_theirs = theirs.is_some_and(|theirs| theirs < remaining);
-        // The values share one allocation.
-        let mut values = BytesMut::with_capacity(256);
-        headers.reserve(8);
-        self.each_header(|name, value| {
-            values.put_slice(value);
+        headers.reserve(6);
+        for (name, value) in self.headers() {
             // Only visible ASCII is ever written.
-            let Ok(value) = HeaderValue::from_maybe_shared(values.split().freeze()) else { return };
+            let Ok(value) = HeaderValue::from_maybe_shared(value) else { continue };
             if std::ptr::eq(name, &POLICY) || std::ptr::eq(name, &STANDING) {
                 headers.append(name, value);
             } else if !keeps_theirs || std::ptr::eq(name, &RETRY_AFTER) {
                 headers.insert(name, value);
             }
-        });
+        }
         if headers.contains_key(header::ACCESS_CONTROL_ALLOW_ORIGIN) {
             headers.append(header::ACCESS_CONTROL_EXPOSE_HEADERS, EXPOSED);
         }
     }
 
-    /// Hands over each of those headers, for a response that is not a `HeaderMap`.
+    /// Each of those headers, for a response that is not a `HeaderMap`.
     #[inline]
-    pub fn each_header(&self, mut emit: impl FnMut(&'static HeaderName, &[u8])) {
-        let (mut value, emit) = (Value::default(), &mut emit);
+    pub fn headers(&self) -> impl ExactSizeIterator<Item = (&'static HeaderName, Bytes)> + use<> {
+        let mut lines = Lines { text: Vec::with_capacity(192), ends: SmallVec::new() };
+        self.write_lines(&mut lines);
+        let (text, mut start) = (Bytes::from(lines.text), 0);
+        lines
+            .ends
+            .into_iter()
+            .map(move |(name, end)| (name, text.slice(std::mem::replace(&mut start, end)..end)))
+    }
+
+    fn write_lines(&self, value: &mut Lines) {
         if let Some(wait) = self.retry_after() {
-            value.number(whole_seconds(micros(wait))).finish(&RETRY_AFTER, emit);
+            value.number(whole_seconds(micros(wait))).finish(&RETRY_AFTER);
         }
         // A breaker has no amounts to report.
         let has_amounts = |applied: &&Applied| !self.limit_of(applied).tiers.is_empty();
         let Some(deciding) = self.deciding().filter(has_amounts) else { return };
         let (outcome, labels) = (&deciding.outcome, &self.loaded.labels);
         let remaining = outcome.remaining();
-        value.number(outcome.capacity()).finish(&LIMIT, emit);
-        value.number(remaining).finish(&REMAINING, emit);
-        value
-            .number(whole_seconds(self.now.saturating_add(outcome.reset_after())))
-            .finish(&RESET, emit);
+        value.number(outcome.capacity()).finish(&LIMIT);
+        value.number(remaining).finish(&REMAINING);
+        value.number(whole_seconds(self.now.saturating_add(outcome.reset_after()))).finish(&RESET);
 
+        let start = value.text.len();
         for (nth, applied) in self.applied.iter().enumerate().filter(|(_, one)| has_amounts(one)) {
             // Several descriptors may have reached one limit.
             if applied.descriptor > 0
@@ -141,7 +144,7 @@ impl Decision {
             }
             let (limit, label, tier) =
                 (self.limit_of(applied), &labels[applied.limit as usize], applied.tier as usize);
-            value.text(if value.0.is_empty() { "" } else { ", " });
+            value.text(if value.text.len() == start { "" } else { ", " });
             match applied.moved {
                 Some(moved) => {
                     value.text(&rate_policy(&label.name, &limit.tiers[tier], moved.fraction(limit)))
@@ -160,7 +163,7 @@ impl Decision {
                 None => value.text(&label.policies[tier]),
             };
         }
-        value.finish(&POLICY, emit);
+        value.finish(&POLICY);
 
         let more_after = match outcome.retry() {
             // A place in a queue comes free before a token does.
@@ -168,6 +171,6 @@ impl Decision {
             _ => outcome.more_after(),
         };
         value.text(&labels[deciding.limit as usize].name).text(";r=").number(remaining);
-        value.text(";t=").number(whole_seconds(more_after)).finish(&STANDING, emit);
+        value.text(";t=").number(whole_seconds(more_after)).finish(&STANDING);
     }
 }

@@ -49,6 +49,12 @@ impl Engine {
         self.submit_http(request).map(Pending::wait)
     }
 
+    /// As [`observe`](Self::observe), for an HTTP request.
+    #[inline]
+    pub fn observe_http(&self, request: &HttpRequest<'_>, decision: &Decision) {
+        self.observe_from(request, decision);
+    }
+
     /// As [`submit`](Self::submit), for an HTTP request at a cost of 1.
     pub fn submit_http(&self, request: &HttpRequest<'_>) -> Result<Pending, RequestError> {
         if request.is_from_gateway() && request.values("path").all(|uri| uri.is_empty()) {

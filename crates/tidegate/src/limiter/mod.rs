@@ -5,7 +5,7 @@ mod pace;
 mod reservation;
 mod wait;
 
-use std::{fmt, hash::RandomState, time::Duration};
+use std::{fmt, time::Duration};
 
 use jiff::tz::TimeZone;
 use tidegate_core::{Algorithm, Ask, Quota, QuotaError, Rate, Rule};
@@ -14,7 +14,7 @@ use crate::{
     Clock, Key, MemoryUsage, Verdict,
     clock::micros,
     lines::Lines,
-    store::memory::{DEFAULT_MAX_MEMORY, Fingerprinter, KnownRule, MemoryStore},
+    store::memory::{DEFAULT_MAX_MEMORY, Fingerprinter, KnownRule, MemoryStore, random_seed},
 };
 
 #[cfg(feature = "stream")]
@@ -180,7 +180,7 @@ impl LimiterBuilder {
         Limiter {
             store,
             rule,
-            fingerprinter: Fingerprinter::new(&RandomState::new(), &[]),
+            fingerprinter: Fingerprinter::new(random_seed()),
             clock,
             lines: Lines::default(),
         }

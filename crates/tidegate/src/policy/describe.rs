@@ -46,18 +46,39 @@ impl fmt::Display for Policy {
 }
 
 impl Policy {
-    fn sentences(&self, limit: &Limit) -> Vec<String> {
-        let key: Vec<&str> = limit.key.iter().map(|read| self.attributes.name(read)).collect();
+    /// What a limit admits, in one sentence.
+    pub fn summary_of(&self, limit: &str) -> Option<String> {
+        Some(self.summary(&self.limits[*self.position_of(limit).ok()? as usize]) + ".")
+    }
+
+    /// Each different `key` of its limits, such as `user and path`.
+    pub fn key_names(&self) -> Vec<String> {
+        let keys = self.written_limits().iter().filter(|limit| !limit.key.is_empty());
+        let keys: std::collections::BTreeSet<_> =
+            keys.map(|limit| self.key(limit).join(" and ")).collect();
+        keys.into_iter().collect()
+    }
+
+    fn key(&self, limit: &Limit) -> Vec<&str> {
+        limit.key.iter().map(|read| self.attributes.name(read)).collect()
+    }
+
+    fn summary(&self, limit: &Limit) -> String {
+        let key = self.key(limit);
         let who = match key[..] {
             [] => "All requests together get".to_owned(),
             [one] => format!("Each {one} gets"),
             _ => format!("Each combination of {} gets", key.join(" and ")),
         };
-        let mut sentences = vec![if limit.is_unlimited {
+        if limit.is_unlimited {
             "Unlimited".to_owned()
         } else {
             format!("{who} {}", limit.allowance(0))
-        }];
+        }
+    }
+
+    fn sentences(&self, limit: &Limit) -> Vec<String> {
+        let (mut sentences, key) = (vec![self.summary(limit)], self.key(limit));
         if !limit.selects.is_empty() {
             sentences.push(format!("Applies when {}", limit.selects));
         }

@@ -13,6 +13,7 @@ use super::{
     spec::{OnMissing, OnStoreError, SyncMode},
 };
 
+#[derive(Clone)]
 pub(crate) struct Limit {
     pub(crate) name: String,
     pub(crate) kind: Kind,
@@ -130,23 +131,27 @@ pub(crate) struct Concurrency {
     pub(crate) auto_min: Option<u64>,
 }
 
+#[derive(Clone)]
 pub(crate) struct Reserve {
     pub(crate) selects: AnyOf,
     /// In millionths.
     pub(crate) share: u64,
 }
 
+#[derive(Clone)]
 pub(crate) enum Count {
     Errors,
     Statuses(Vec<u16>),
 }
 
 /// Two more counters for each key. While the sentence is full, the key is banned.
+#[derive(Clone)]
 pub(crate) struct Ban {
     pub(crate) sentence: Tier,
     pub(crate) strikes: Tier,
 }
 
+#[derive(Clone)]
 pub(crate) struct Adapt {
     /// As a fraction of the rate.
     pub(crate) floor: (u64, u64),
@@ -154,6 +159,7 @@ pub(crate) struct Adapt {
 }
 
 /// How a fleet shares the limit.
+#[derive(Clone)]
 pub(crate) struct Sharing {
     pub(crate) sync: SyncMode,
     /// In millionths.
@@ -162,12 +168,14 @@ pub(crate) struct Sharing {
     pub(crate) on_store_error: OnStoreError,
 }
 
+#[derive(Clone)]
 pub(crate) enum Cost {
     OfRequest,
     Fixed(u64),
     Attribute(Read),
 }
 
+#[derive(Clone)]
 pub(crate) struct Tier {
     pub(crate) quota: Quota,
     pub(crate) rule: Rule,
@@ -179,12 +187,14 @@ impl Tier {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Override {
     pub(crate) selects: AnyOf,
     /// A position in [`Limit::tiers`], or `None` for unlimited.
     pub(crate) tier: Option<usize>,
 }
 
+#[derive(Clone)]
 #[cfg_attr(not(feature = "http"), allow(dead_code))]
 pub(crate) struct Fallback {
     pub(crate) status: Option<u16>,

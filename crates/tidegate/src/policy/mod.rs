@@ -6,12 +6,14 @@ mod compile;
 mod describe;
 pub(crate) mod limit;
 pub(crate) mod matching;
+mod showing;
 pub(crate) mod spec;
 
 use std::{
     fmt,
     path::{Path, PathBuf},
     str::FromStr,
+    sync::Arc,
 };
 
 use crate::document::{Document, LoadError};
@@ -30,10 +32,11 @@ pub use spec::PolicySpec;
 /// assert_eq!(typo.to_string(), "policy:1:24: unknown setting `rat` (did you mean `rate`?)");
 /// # Ok::<(), tidegate::LoadError>(())
 /// ```
+#[derive(Clone)]
 pub struct Policy {
-    pub(crate) attributes: attributes::Attributes,
-    pub(crate) deny: matching::AnyOf,
-    pub(crate) allow: matching::AnyOf,
+    pub(crate) attributes: Arc<attributes::Attributes>,
+    pub(crate) deny: Arc<matching::AnyOf>,
+    pub(crate) allow: Arc<matching::AnyOf>,
     /// Those of the file, and then one for each of [`Self::DESCRIPTOR_PERIODS`].
     pub(crate) limits: Vec<limit::Limit>,
     /// Whose descriptors may bring a limit of their own. `None`: every domain's.
@@ -43,6 +46,8 @@ pub struct Policy {
     positions: foldhash::HashMap<String, u32>,
     caller_attributes: Vec<String>,
     warnings: Vec<String>,
+    /// Conditions in words that quote a credential, each with the same cut short.
+    secret_wordings: Vec<(String, String)>,
     files: Vec<PathBuf>,
     version: u64,
 }

@@ -6,6 +6,7 @@ mod errors;
 mod headers;
 mod identity;
 mod index;
+mod operate;
 mod permits;
 mod racing;
 

@@ -103,5 +103,5 @@ fn a_malformed_request_in_a_batch_charges_none_of_it() {
 fn a_shadow_limit_reports_what_it_would_have_refused() {
     let (engine, _) = engine("limits: [{name: trial, rate: 2/h, shadow: true}]");
     assert!((0..5).all(|_| engine.check(&Request::new()).unwrap().limit().is_none()));
-    assert_eq!(engine.take_shadow_refusals(), [("trial".to_owned(), 3)]);
+    assert_eq!(engine.stats().limits[0].shadow_refused, 3);
 }

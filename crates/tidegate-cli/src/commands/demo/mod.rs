@@ -1,6 +1,7 @@
 //! `tidegate demo`
 
 mod backend;
+mod traffic;
 
 use std::{
     io::Write,
@@ -12,11 +13,13 @@ use std::{
 
 use tidegate::{Engine, Policy, document::Document};
 
+use super::admin_args::AdminArgs;
 use crate::{
     doors::{
         api::{Access, Api},
         proxy::{Proxy, ProxySettings},
     },
+    monitor::Monitor,
     net::{Origin, parse_listen_address},
     server::{Http, Server, ServerArgs, start_log},
 };
@@ -33,8 +36,13 @@ pub(crate) struct Args {
     /// Where to serve the JSON API, on loopback
     #[arg(long, env = "TIDEGATE_LISTEN", value_name = "ADDRESS", default_value = "127.0.0.1:8080", value_parser = parse_listen_address)]
     listen: SocketAddr,
+    /// Send the API made-up traffic, to watch on the dashboard
+    #[arg(long)]
+    traffic: bool,
     #[command(flatten)]
     server: ServerArgs,
+    #[command(flatten)]
+    admin: AdminArgs,
 }
 
 pub(crate) fn run(args: Args, out: &mut impl Write) -> anyhow::Result<()> {
@@ -48,8 +56,14 @@ pub(crate) fn run(args: Args, out: &mut impl Write) -> anyhow::Result<()> {
         None => Policy::from_document(&Document::new("helloworld.yaml", POLICY))?,
     };
     policy.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
-    let engine = Arc::new(Engine::builder(policy).max_memory(args.server.max_memory).build()?);
-    let mut server = Server::start(&args.server, engine.clone())?;
+    let monitor = Arc::<Monitor>::default();
+    let engine = Arc::new(
+        Engine::builder(policy)
+            .max_memory(args.server.max_memory)
+            .observer(monitor.clone())
+            .build()?,
+    );
+    let mut server = Server::start(&args.server, engine.clone(), monitor.clone())?;
     let lifecycle = server.lifecycle();
 
     let hello = backend::HelloWorld::new();
@@ -59,13 +73,19 @@ pub(crate) fn run(args: Args, out: &mut impl Write) -> anyhow::Result<()> {
         })?;
     let patience = Duration::from_secs(30);
     let upstream = Origin::of_upstream(&format!("http://{backend}"), None, patience)?;
-    let settings = Arc::new(ProxySettings { upstream, host: None, answer_timeout: patience });
+    let settings =
+        Arc::new(ProxySettings { upstream, host: None, answer_timeout: patience, monitor });
     let proxy = server.open("--proxy", args.proxy, None, || {
         Http::new(Proxy::new(engine.clone(), settings.clone(), lifecycle.clone()))
     })?;
     let api = server.open("--listen", args.listen, None, || {
         Http::new(Api::new(engine.clone(), Access::default(), lifecycle.clone()))
     })?;
+
+    let (link, _token) = args.admin.open(&mut server, None, true, None)?;
+    if args.traffic {
+        traffic::start(proxy)?;
+    }
 
     write!(
         out,
@@ -99,6 +119,14 @@ pub(crate) fn run(args: Args, out: &mut impl Write) -> anyhow::Result<()> {
   curl -d '{{"attributes": {{"user": "bob"}}, "cost": 10}}' http://{api}/v1/check
 "#
     )?;
+    if let Some(link) = link {
+        let hint = if args.traffic {
+            ""
+        } else {
+            "\nRun `tidegate demo --traffic` to fill it with made-up clients."
+        };
+        writeln!(out, "Watch it all on the dashboard: {link}{hint}")?;
+    }
     server.run(args.policy.map(Into::into));
     Ok(())
 }

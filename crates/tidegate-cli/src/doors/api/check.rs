@@ -21,9 +21,9 @@ const MAX_ATTRIBUTES: usize = 256;
 pub(super) async fn answer(engine: &Engine, body: &[u8]) -> Result<Response<Bytes>, String> {
     if body.iter().find(|byte| byte.is_ascii_graphic()) != Some(&b'[') {
         let Asked(request) = json::parse(body)?;
-        let decided =
-            with_ticket(engine, engine.submit(&request).map_err(|error| error.to_string())?.await)
-                .await;
+        let decision = engine.submit(&request).map_err(|error| error.to_string())?.await;
+        engine.observe(&request, &decision);
+        let decided = with_ticket(engine, decision).await;
         let mut response = json::respond(decided.0.status(), &Answer::from(&decided));
         decided.0.write_headers(response.headers_mut());
         return Ok(response);
@@ -35,6 +35,10 @@ pub(super) async fn answer(engine: &Engine, body: &[u8]) -> Result<Response<Byte
         .map_err(|(index, error)| format!("At index {index}: {error}"))?;
     // Until a ticket is handed out, a caller that hangs up releases it.
     let decisions = join_all(pending).await;
+    requests
+        .iter()
+        .zip(&decisions)
+        .for_each(|(request, decision)| engine.observe(request, decision));
     let decided =
         join_all(decisions.into_iter().map(|decision| with_ticket(engine, decision))).await;
     Ok(json::respond(200, &decided.iter().map(Answer::from).collect::<Vec<_>>()))
@@ -78,7 +82,7 @@ impl<'de> Visitor<'de> for Batch<'de> {
 }
 
 /// `{"attributes": {...}, "cost": 1}`, borrowed from the body.
-struct Asked<'a>(Request<'a>);
+pub(in crate::doors) struct Asked<'a>(pub(in crate::doors) Request<'a>);
 
 #[derive(Deserialize)]
 #[serde(field_identifier, rename_all = "snake_case")]
@@ -125,7 +129,7 @@ impl<'de> Visitor<'de> for AskedVisitor {
     }
 }
 
-struct Attributes<'a>(Request<'a>);
+pub(in crate::doors) struct Attributes<'a>(pub(in crate::doors) Request<'a>);
 
 /// Borrowed unless it has escapes.
 #[derive(Deserialize)]

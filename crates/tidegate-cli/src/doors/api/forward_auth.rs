@@ -18,6 +18,7 @@ pub(super) enum Gateway {
 /// Decides a request and waits for its turn, or gives the response that turns it away.
 async fn admit(engine: &Engine, request: HttpRequest<'_>) -> Result<Decision, Response<Bytes>> {
     let decision = engine.submit_http(&request).map_err(|error| request.rejection(&error))?.await;
+    engine.observe_http(&request, &decision);
     if !decision.is_allowed() {
         return Err(request.refusal(&decision));
     }

@@ -17,6 +17,7 @@ use tidegate::{Engine, http::error_response};
 use super::{envoy::RateLimitService, why_not_ready};
 use crate::server::{Caller, Door, Lifecycle};
 pub(crate) use access::Access;
+pub(super) use check::{Asked, Attributes};
 use forward_auth::Gateway;
 pub(crate) use reports::{Outcome, ending};
 
@@ -65,6 +66,7 @@ impl Api {
             "/v1/signals" => Route::Json(Call::Signals),
             "/healthz" => return Response::new("ok\n".into()),
             "/readyz" => return self.readiness("ok\n"),
+            "/openapi.json" => return super::openapi(),
             // These two are envoyproxy/ratelimit's.
             "/json" => Route::Json(Call::Envoy),
             "/healthcheck" => return self.readiness("OK"),
@@ -72,7 +74,7 @@ impl Api {
             _ if is_under("/v1/auth-nginx") => Route::ForwardAuth(Gateway::Nginx),
             _ => {
                 let routes = "This port serves /v1/check, /v1/finish, /v1/renew, /v1/signals, \
-                    /v1/auth, /v1/auth-nginx, /healthz, /readyz, /json and /healthcheck.";
+                    /v1/auth, /v1/auth-nginx, /healthz, /readyz, /openapi.json, /json and /healthcheck.";
                 return error_response(StatusCode::NOT_FOUND, routes);
             }
         };

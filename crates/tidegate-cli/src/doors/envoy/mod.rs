@@ -7,7 +7,7 @@ mod standard_services;
 
 use std::{borrow::Cow, sync::Arc, time::Duration};
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use http::{Response, StatusCode};
 use smallvec::SmallVec;
 use tidegate::{
@@ -85,15 +85,10 @@ impl RateLimitService {
         if !decision.is_allowed() {
             self.add_refusal(&mut response, || decision.refusal_for_envoy());
         } else if self.tells_clients {
-            // The values share one allocation.
-            let mut room = BytesMut::with_capacity(256);
-            let headers = &mut response.response_headers_to_add;
-            headers.reserve(5);
-            decision.each_header(|name, value| {
-                room.extend_from_slice(value);
-                headers
-                    .push(HeaderValue { key: name.as_str().into(), value: room.split().freeze() })
-            });
+            let headers = decision
+                .headers()
+                .map(|(name, value)| HeaderValue { key: name.as_str().into(), value });
+            response.response_headers_to_add = headers.collect();
         }
         response
     }

@@ -21,6 +21,7 @@ use tower::{Layer, Service, service_fn};
 
 use super::Seldom;
 use crate::{
+    monitor::Monitor,
     net::{Origin, Protocols},
     server::{Caller, Door, Lifecycle},
 };
@@ -32,6 +33,7 @@ pub(crate) struct ProxySettings {
     /// Replaces the client's `Host`.
     pub(crate) host: Option<HeaderValue>,
     pub(crate) answer_timeout: Duration,
+    pub(crate) monitor: Arc<Monitor>,
 }
 
 pub(crate) struct Proxy {
@@ -112,6 +114,7 @@ impl Proxy {
             self.settings.host.as_ref(),
             client_side.is_some(),
         );
+        let began = std::time::Instant::now();
         let sent =
             self.pool.send(&self.settings, &head, Upload::new(body, ticket), protocols).await;
         let is_switch =
@@ -123,6 +126,8 @@ impl Proxy {
                 Ok(response)
             }
         });
+        let outcome = sent.as_ref().map(Response::status).map_err(|error| error.for_client().0);
+        self.settings.monitor.heard_backend(outcome, began.elapsed());
         let mut response = match sent {
             Ok(response) => response,
             Err(error) => {

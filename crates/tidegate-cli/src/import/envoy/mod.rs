@@ -7,6 +7,8 @@ mod file;
 
 use std::{collections::HashMap, path::Path};
 
+use tidegate::operate::{is_secret_name, shown};
+
 use crate::draft::{Draft, Limit, Matcher, Value};
 pub(crate) use file::paths;
 use file::{Domain, Node, RateLimit};
@@ -190,7 +192,11 @@ impl<'a> Translation<'a> {
 }
 
 fn label<'a>(domain: &Domain, nodes: impl Iterator<Item = &'a Node>) -> String {
-    nodes.fold(domain.name.clone(), |label, node| format!("{label}.{}", node.label()))
+    nodes.fold(domain.name.clone(), |label, node| match node.value() {
+        "" => format!("{label}.{}", &**node.key),
+        // A limit's name goes to metrics and logs, and a value may be somebody's API key.
+        value => format!("{label}.{}_{}", &**node.key, shown(value, is_secret_name(&node.key))),
+    })
 }
 
 /// An entry goes by its key, unless that is repeated or means something else to a policy. `path`, say,

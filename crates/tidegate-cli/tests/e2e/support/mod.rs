@@ -67,7 +67,11 @@ impl Folder {
     pub(crate) fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_tidegate"));
         let mut words = arguments.split_whitespace().peekable();
-        command.env_clear().current_dir(self.0.path()).kill_on_drop(true);
+        command
+            .env_clear()
+            .env("XDG_STATE_HOME", self.path("state"))
+            .current_dir(self.0.path())
+            .kill_on_drop(true);
         command
             .envs(std::iter::from_fn(|| words.next_if(|word| word.contains('='))?.split_once('=')));
         command.args(words).stdin(Stdio::null());
@@ -100,10 +104,15 @@ pub(crate) struct Server {
     pub(crate) folder: Folder,
     pub(crate) api: String,
     pub(crate) grpc: String,
+    pub(crate) admin: String,
+    /// With the token, if the server made it.
+    pub(crate) dashboard: String,
     pub(crate) proxy: String,
     pub(crate) client: reqwest::Client,
     pub(crate) process: Child,
     log: mpsc::UnboundedReceiver<String>,
+    /// The lines of its log that have been waited for or passed over.
+    pub(crate) said: String,
 }
 
 impl Server {
@@ -118,7 +127,10 @@ impl Server {
 
     pub(crate) async fn start(folder: Folder, arguments: &str) -> Self {
         let mut command = folder.command(arguments);
-        command.envs(["TIDEGATE_LISTEN", "TIDEGATE_GRPC"].map(|port| (port, "127.0.0.1:0")));
+        command.envs(
+            ["TIDEGATE_LISTEN", "TIDEGATE_GRPC", "TIDEGATE_ADMIN"]
+                .map(|port| (port, "127.0.0.1:0")),
+        );
         command.stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut process = command.spawn().unwrap();
         let mut lines = BufReader::new(process.stderr.take().unwrap()).lines();
@@ -134,10 +146,13 @@ impl Server {
             folder,
             api: String::new(),
             grpc: String::new(),
+            admin: String::new(),
+            dashboard: String::new(),
             proxy: String::new(),
             client,
             process,
             log,
+            said: String::new(),
         };
         loop {
             let line = server.logs("").await;
@@ -147,6 +162,10 @@ impl Server {
                 }
                 Some((door, url)) if door.ends_with("proxy") => server.proxy = url.to_owned(),
                 Some((door, url)) if door.contains("gRPC") => server.grpc = url.to_owned(),
+                Some((door, url)) if door.ends_with("admin port") => server.admin = url.to_owned(),
+                _ if let Some((_, link)) = line.split_once("dashboard is at ") => {
+                    server.dashboard = link.to_owned()
+                }
                 _ if line.contains("serving") => return server,
                 _ => {}
             }
@@ -157,6 +176,7 @@ impl Server {
     pub(crate) async fn logs(&mut self, words: &str) -> String {
         loop {
             let line = soon(words, self.log.recv()).await.expect("the server exited");
+            self.said += &format!("{line}\n");
             if line.contains(words) {
                 return line;
             }
@@ -183,6 +203,41 @@ impl Server {
     pub(crate) async fn check(&self, body: impl ToString) -> (u16, Value) {
         let response = self.post("/v1/check", body).send().await.unwrap();
         (response.status().as_u16(), response.json().await.unwrap())
+    }
+
+    /// The status and body of a call to the admin API. `null` makes it a GET.
+    pub(crate) async fn admin(&self, call: &str, body: Value) -> (u16, Value) {
+        let url = format!("{}/api/{call}", self.admin);
+        let request =
+            if body.is_null() { self.client.get(url) } else { self.client.post(url).json(&body) };
+        let response = request.bearer_auth(self.admin_token()).send().await.unwrap();
+        (response.status().as_u16(), response.json().await.unwrap())
+    }
+
+    pub(crate) fn admin_token(&self) -> &str {
+        self.dashboard.split_once("#token=").unwrap().1
+    }
+
+    pub(crate) async fn metrics(&self) -> String {
+        self.client
+            .get(format!("{}/metrics", self.admin))
+            .send()
+            .await
+            .unwrap()
+            .text()
+            .await
+            .unwrap()
+    }
+
+    /// Stops it with `signal`, and starts another in the same folder.
+    pub(crate) async fn restart(
+        mut self,
+        signal: nix::sys::signal::Signal,
+        arguments: &str,
+    ) -> Self {
+        self.signal(signal);
+        self.exit_code().await;
+        Self::start(self.folder, arguments).await
     }
 
     pub(crate) fn get(&self, route: &str) -> reqwest::RequestBuilder {

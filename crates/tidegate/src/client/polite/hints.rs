@@ -21,6 +21,8 @@ pub(super) struct Quota {
     pub(super) more_after: Micros,
     /// The time that the limit allows for each request, if it has said.
     pub(super) interval: Option<Micros>,
+    /// The most that it holds, if it has said.
+    pub(super) burst: Option<u64>,
 }
 
 impl Hints {
@@ -38,6 +40,7 @@ impl Hints {
             .map(|seconds| (seconds * 1e6) as Micros)
             .or_else(|| Some(date(header::RETRY_AFTER.as_str())?.saturating_sub(there)));
 
+        let burst = number("x-ratelimit-limit").map(|burst| burst as u64);
         let older = |prefix: &str| {
             // Servers write Unix milliseconds, Unix seconds, or seconds from now.
             let more_after = match number(&format!("{prefix}-reset"))? {
@@ -49,9 +52,10 @@ impl Hints {
                 remaining: number(&format!("{prefix}-remaining"))? as u64,
                 more_after,
                 interval: None,
+                burst,
             })
         };
-        let burst = number("x-ratelimit-limit").map(|burst| burst as u64);
+
         let quota = standard(headers, burst)
             .or_else(|| ["x-ratelimit", "ratelimit", "x-rate-limit"].into_iter().find_map(older));
         Self { retry_after, quota }
@@ -82,7 +86,7 @@ fn standard(headers: &HeaderMap, burst: Option<u64>) -> Option<Quota> {
         // A permit comes free when a request ends, and not at a time.
         let unit = policy.and_then(|policy| policy.params.get("qu")?.as_string());
         if unit.is_some_and(|unit| unit.as_str() == "concurrent-requests") {
-            return Some(Quota { remaining: u64::MAX, more_after: 0, interval: None });
+            return Some(Quota { remaining: u64::MAX, more_after: 0, interval: None, burst });
         }
         let rate =
             policy.and_then(|policy| Some((parameter(policy, "q")?, parameter(policy, "w")?)));
@@ -95,7 +99,7 @@ fn standard(headers: &HeaderMap, burst: Option<u64>) -> Option<Quota> {
         {
             more_after = more_after.min(interval.saturating_mul(burst.div_ceil(2)));
         }
-        Some(Quota { remaining, more_after, interval })
+        Some(Quota { remaining, more_after, interval, burst })
     };
     items(headers, "ratelimit")
         .iter()

@@ -127,16 +127,21 @@ impl Host {
     }
 
     fn take_in(&mut self, departure: Departure, quota: Quota, is_refusal: bool, now: Micros) {
-        let Quota { remaining, more_after, interval } = quota;
+        let Quota { remaining, more_after, interval, burst } = quota;
         // What went between two answers, and not to our own requests, went to others.
         if let Some(before) = departure.remaining.filter(|_| now - departure.at.min(now) <= SECOND)
         {
             let ours = self.sent - departure.answered;
             let spent = before.saturating_sub(remaining).saturating_sub(ours);
             self.others = spent.max(self.others - self.others.div_ceil(8));
-        } else if is_refusal && remaining == 0 && self.remaining.is_some() {
+        } else if is_refusal && self.remaining.is_some() && departure.at >= self.paused_until {
             // We waited as told, and others took what came.
             self.others = self.others.saturating_mul(2).clamp(1, 1_000);
+        } else if !is_refusal
+            && remaining >= self.others.min(burst.map_or(u64::MAX, |burst| burst / 2))
+        {
+            // Quota is going spare.
+            self.others -= self.others.div_ceil(4);
         }
         self.remaining = Some((remaining, now));
         let more_at = now.saturating_add(more_after);

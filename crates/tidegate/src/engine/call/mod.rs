@@ -17,6 +17,7 @@ use tidegate_core::{MAX_TIME, Micros};
 
 use super::{
     Decision, Engine, Loaded, Pending,
+    operate::describe,
     plan::{Plan, Planned, Role},
     stores::Stores,
 };
@@ -127,6 +128,25 @@ impl Engine {
             let work = refund(self.stores.clone(), decision.loaded.clone(), refunds);
             refunded = in_time(&mut Pending::start(&self.stores, None, work)).await.map(Box::new);
         }
+        self.show(&decision, &|description| {
+            for (descriptor, reached) in call
+                .descriptors
+                .iter()
+                .zip(&reach.descriptors)
+                .filter(|(_, reached)| !reached.is_refund)
+            {
+                if decision.denial.is_none() || reached.is_denied {
+                    let is_own =
+                        |counter| reach.counters[reached.counters.clone()].contains(&counter);
+                    describe(
+                        &InDomain { domain: call.domain, descriptor },
+                        &decision,
+                        is_own,
+                        description,
+                    );
+                }
+            }
+        });
         Ok(CallDecision { decision, refunds: refunded, reach })
     }
 
@@ -137,7 +157,7 @@ impl Engine {
         reach: &mut Reach,
         refunds: &mut Vec<Planned>,
     ) -> Result<Pending, RequestError> {
-        let (loaded, now) = (self.stores.current(), self.stores.clock.now());
+        let (loaded, now) = self.stores.current();
         let mut plans = Plans::default();
         loaded.plan_call(call, now, &mut plans, reach)?;
         refunds.clone_from(&plans.refunds.charges);
@@ -166,6 +186,7 @@ impl Loaded {
             whole.denial = whole.denial.or(own.denial);
             whole.is_work |= own.is_work;
             whole.replacing.append(&mut own.replacing);
+            whole.skipped.extend_from_slice(&own.skipped);
             for charge in &own.charges {
                 let limit = self.limit(charge);
                 let same =

@@ -21,7 +21,7 @@ use crate::{
     store::{
         memory::Amendment,
         redis::{
-            RedisStore, Undecided,
+            Event, RedisStore, Undecided,
             recall::{Prepayment, Recalled},
             wire::{Action, Block, Counter, Operation, Operations, Readings},
         },
@@ -398,6 +398,12 @@ impl<'a> Attempt<'a> {
         if !admitted {
             self.release_prepayments();
         }
+        let event = match self.decided {
+            _ if self.store_failed => Event::Failed,
+            Some(_) => Event::Asked,
+            None => Event::Local,
+        };
+        self.redis.meters().events.add(event as usize, 1);
         let answer = |part: &Part| {
             let mut outcome = part.outcome?;
             if !matches!(part.home, Home::Memory)

@@ -10,7 +10,7 @@ use tidegate_core::{
 };
 
 use super::Reports;
-use crate::{policy::limit::Limit, store::memory::Fingerprint};
+use crate::{engine::operate::tally::Span, policy::limit::Limit, store::memory::Fingerprint};
 
 /// Keys beyond this many share one breaker or controller.
 const MOST_KEYS: usize = 65_536;
@@ -112,13 +112,27 @@ impl Live {
         warm_in.max(if limit.adapt.is_some() { ADAPT_RECOVERS_IN } else { 1 })
     }
 
-    pub(super) fn with_auto<T>(
+    pub(in crate::engine) fn with_auto<T>(
         &self,
         key: Fingerprint,
         now: Micros,
         act: impl FnOnce(&mut AutoLimit) -> T,
     ) -> T {
         act(self.autos.lock().get(key, now, |auto| auto.is_idle(now, FORGET_AUTO_AFTER)))
+    }
+
+    /// Of one key, or of all.
+    pub(in crate::engine) fn open_breakers(&self, key: Option<Fingerprint>) -> u64 {
+        let breakers = self.breakers.lock();
+        match key {
+            Some(key) => breakers.each.get(&key).is_some_and(Breaker::is_open).into(),
+            None => breakers
+                .each
+                .values()
+                .chain([&breakers.overflow])
+                .filter(|one| one.is_open())
+                .count() as u64,
+        }
     }
 
     fn with_breaker<T>(
@@ -147,6 +161,8 @@ enum Interest {
     Auto(Fingerprint),
     /// The thresholds, until the backend has answered.
     Adapt(Option<Thresholds>),
+    /// Only for the count of requests in flight.
+    Gauge(Option<Span>),
 }
 
 impl Watch {
@@ -168,6 +184,10 @@ impl Watch {
     pub(super) fn auto(live: &Arc<Live>, key: Fingerprint, now: Micros) -> Self {
         live.with_auto(key, now, AutoLimit::begin);
         Self::new(live, Interest::Auto(key))
+    }
+
+    pub(super) fn gauge(live: &Arc<Live>, span: Span) -> Self {
+        Self::new(live, Interest::Gauge(Some(span)))
     }
 
     pub(super) fn adapt(live: &Arc<Live>, thresholds: Thresholds) -> Self {
@@ -192,7 +212,7 @@ impl Watch {
                     adapter.record(&thresholds, sample);
                 }
             }
-            Interest::Auto(_) => {}
+            Interest::Auto(_) | Interest::Gauge(_) => {}
         }
     }
 
@@ -207,6 +227,7 @@ impl Watch {
             _ if !std::mem::take(&mut self.is_in_flight) => {}
             Interest::Auto(key) => self.live.with_auto(key, now, |auto| auto.end(sample, now)),
             Interest::Adapt(_) => self.live.adapter.lock().end(),
+            Interest::Gauge(ref mut span) => drop(span.take()),
             Interest::Breaker(..) => {}
         }
     }

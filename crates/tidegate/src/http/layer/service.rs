@@ -43,17 +43,17 @@ where
     fn call(&mut self, request: Request<In>) -> Self::Future {
         let (head, body) = request.into_parts();
         let arrived = self.layer.request(&head);
-        let pending = match self.layer.engine().submit_from(&arrived).map(Pending::try_take) {
-            Ok(Ok(decision)) if !decision.is_allowed() || decision.delay().is_zero() => {
-                return ResponseFuture { stage: self.proceed(decision, head, body) };
-            }
-            Ok(Ok(decision)) => Pending::ready(decision),
-            Ok(Err(pending)) => pending,
+        let mut pending = match self.layer.engine().submit_from(&arrived) {
+            Ok(pending) => pending,
             Err(error) => {
                 self.layer.log(&error);
                 return ResponseFuture { stage: Stage::answered(arrived.http.rejection(&error)) };
             }
         };
+        if let Some(decision) = pending.take_if_final() {
+            self.layer.engine().observe_from(&arrived, &decision);
+            return ResponseFuture { stage: self.proceed(decision, head, body) };
+        }
         // It is this service that was made ready, so it goes with the request, and a clone stays.
         let spare = self.clone();
         let service = std::mem::replace(self, spare);
@@ -97,7 +97,8 @@ impl<S, In> Waiting<S, In> {
             Some(delayed) => delayed,
             None => {
                 let decision = ready!(Pin::new(&mut self.pending).poll(context));
-                let clock = self.service.layer.engine().clock();
+                let (layer, clock) = (&self.service.layer, self.service.layer.engine().clock());
+                layer.engine().observe_from(&layer.request(&self.head), &decision);
                 self.delayed
                     .insert((clock.sleep_until(clock.now() + micros(decision.delay())), decision))
             }

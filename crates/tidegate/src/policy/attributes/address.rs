@@ -32,7 +32,7 @@ pub(crate) fn parse_network(text: &str) -> Option<IpNet> {
 }
 
 /// Ranges of addresses, each with a value.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Networks<T = ()>(Option<Box<JointPrefixMap<IpNet, T>>>);
 
 impl<T> Default for Networks<T> {

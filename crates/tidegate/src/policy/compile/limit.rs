@@ -8,7 +8,7 @@ use tidegate_core::{Algorithm, Quota, Rate, SECOND, State};
 use super::{Compiler, flight, is_header_name, matcher::Scope};
 use crate::{
     clock::micros,
-    document::{At, Problem, Scalar},
+    document::{At, Document, Problem, Scalar},
     key::Parts,
     policy::{
         attributes::Read,
@@ -253,6 +253,28 @@ fn own_tier(spec: &LimitSpec, written_rate: &At<Scalar>) -> Result<Tier, Problem
         Problem::new(span.unwrap_or(written_rate.span.clone()), error.problem).fix(error.fix)
     })?;
     Ok(Tier { quota, rule })
+}
+
+impl Limit {
+    /// The tier for an operator's override, which is checked as one in the file is. `None` for unlimited.
+    pub(crate) fn tier_for(
+        &self,
+        numbers: &serde_json::Map<String, serde_json::Value>,
+    ) -> Result<Option<Tier>, String> {
+        let mut written = numbers.clone();
+        written.insert("match".into(), serde_json::json!({}));
+        let document = Document::new("override", &serde_json::Value::from(written).to_string());
+        let tier = document.parse::<At<OverrideSpec>>("").and_then(|spec| {
+            let own =
+                self.tiers.first().filter(|_| !self.is_unlimited && self.auto_min().is_none());
+            let kind = if own.is_some() { self.kind } else { Kind::Rate };
+            override_tier(&spec, kind, own).map_err(|problem| document.error(vec![problem]))
+        });
+        // Its place in a document that nobody wrote would only confuse.
+        tier.map_err(|error| {
+            error.to_string().splitn(4, ':').last().unwrap_or_default().trim().to_owned()
+        })
+    }
 }
 
 /// `None` for unlimited.

@@ -96,7 +96,13 @@ impl Compiler<'_> {
                 words.extend(self.accept(added));
             }
             self.check_is_in_table(&read, &test, name);
+            let is_secret = self.attributes.is_secret(read.position);
+            let cut = words.iter().map(|word| {
+                crate::secrecy::shown(word, is_secret && word != "present").into_owned()
+            });
+            let cut = format!("{} is {}", name.value, list_some(cut, " or "));
             let wording = format!("{} is {}", name.value, list_some(words.into_iter(), " or "));
+            self.secret_wordings.extend((cut != wording).then(|| (wording.clone(), cut)));
             Condition { read, test, wording }
         };
         Matcher(spec.0.iter().map(condition).collect())

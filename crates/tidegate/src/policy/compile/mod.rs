@@ -33,6 +33,7 @@ struct Compiler<'a> {
     positions: HashMap<&'a str, u32>,
     problems: Vec<Problem>,
     warnings: Vec<Problem>,
+    secret_wordings: Vec<(String, String)>,
     files: Vec<PathBuf>,
     /// Of all the text that was read.
     digest: DefaultHasher,
@@ -46,6 +47,7 @@ pub(super) fn compile(spec: &PolicySpec, document: &Document) -> Result<Policy, 
         positions: HashMap::default(),
         problems: Vec::new(),
         warnings: Vec::new(),
+        secret_wordings: Vec::new(),
         files: vec![document.path().to_owned()],
         digest: DefaultHasher::new(),
     };
@@ -72,12 +74,25 @@ pub(super) fn compile(spec: &PolicySpec, document: &Document) -> Result<Policy, 
     limits.extend(compiler.descriptor_limits()?);
     compiler.check_unread_attributes();
 
-    let Compiler { positions, attributes, names, problems, warnings, files, digest, .. } = compiler;
+    let Compiler {
+        mut secret_wordings,
+        positions,
+        attributes,
+        names,
+        problems,
+        warnings,
+        files,
+        digest,
+        ..
+    } = compiler;
     if !problems.is_empty() {
         let mut error = document.error(problems);
         error.files = files;
         return Err(error);
     }
+    // One may be the start of another.
+    secret_wordings.sort_by_key(|(whole, _)| std::cmp::Reverse(whole.len()));
+    secret_wordings.dedup();
     let summary = |warning: &Problem| warning.summary(document.path(), document.text());
     Ok(Policy {
         index,
@@ -86,9 +101,10 @@ pub(super) fn compile(spec: &PolicySpec, document: &Document) -> Result<Policy, 
             .descriptor_limits
             .as_ref()
             .map(|domains| domains.items.iter().map(|domain| domain.value.clone()).collect()),
-        attributes,
-        deny,
-        allow,
+        attributes: attributes.into(),
+        deny: deny.into(),
+        allow: allow.into(),
+        secret_wordings,
         limits,
         caller_attributes: names.from_callers,
         warnings: warnings.iter().take(20).map(summary).collect(),

@@ -15,14 +15,14 @@ use crate::policy::attributes::{View, address::Networks, value::Value};
 /// Up to this many, trying each is quicker than looking them up.
 const FEW: usize = 4;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Index {
     always: Vec<u32>,
     /// By the position of the attribute.
     shelves: Vec<(usize, Shelf)>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Shelf {
     by_text: HashMap<Box<str>, Vec<u32>>,
     by_leading_segments: HashMap<Box<str>, Vec<u32>>,

@@ -13,15 +13,17 @@ pub(crate) use index::{Candidates, Index};
 pub(crate) use pattern::Pattern;
 
 /// Matchers of which any may hold.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct AnyOf {
     pub(crate) matchers: Vec<Matcher>,
     index: Index,
 }
 
 /// Conditions that must all hold.
+#[derive(Clone)]
 pub(crate) struct Matcher(pub(crate) Vec<Condition>);
 
+#[derive(Clone)]
 pub(crate) struct Condition {
     pub(crate) read: Read,
     pub(crate) test: Test,
@@ -30,7 +32,7 @@ pub(crate) struct Condition {
 }
 
 /// Ways for a value to pass, of which any will do.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Test {
     pub(crate) any_value: bool,
     pub(crate) exact: HashSet<Box<str>>,

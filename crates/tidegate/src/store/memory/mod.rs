@@ -5,6 +5,7 @@
 mod budget;
 mod fingerprint;
 mod prefetch;
+mod records;
 mod rules;
 mod shard;
 mod slot;
@@ -19,8 +20,10 @@ use smallvec::SmallVec;
 use tidegate_core::{Ask, Micros, Outcome, Rule};
 
 use budget::Budget;
-pub(crate) use fingerprint::{Fingerprint, Fingerprinter};
+pub(crate) use fingerprint::{Fingerprint, Fingerprinter, random_seed};
 use prefetch::Whereabouts;
+#[cfg(feature = "policy")]
+pub(crate) use records::Records;
 pub(crate) use rules::KnownRule;
 use rules::Rules;
 pub(crate) use rules::TooManyRates;

@@ -102,6 +102,32 @@ impl Shard {
         })
     }
 
+    /// Every counter. `number` is this shard's.
+    pub(super) fn copy(&self, number: usize) -> Vec<(Fingerprint, RuleId, State)> {
+        let counter = |slot: &Slot| {
+            let state = match slot.content() {
+                Content::Word(word) => State::Word(word),
+                Content::Spilled(index) => self.spilled[index].clone(),
+            };
+            (Fingerprint::new(slot.order, number as u8, slot.check()), slot.rule(), state)
+        };
+        self.table.iter().map(counter).collect()
+    }
+
+    pub(super) fn put(
+        &mut self,
+        shared: &Shared,
+        key: Fingerprint,
+        known: &KnownRule,
+        saved: State,
+    ) {
+        // Making room for a slot renumbers the histories, so the slot comes first.
+        if saved.heap_bytes() > 0 {
+            self.visit(shared, key, known, |state, _| *state = State::Word(1));
+        }
+        self.visit(shared, key, known, |state, _| *state = saved);
+    }
+
     pub(super) fn fits(
         &mut self,
         shared: &Shared,
@@ -145,7 +171,7 @@ impl Shard {
 
         let mut granted = 0;
         let answer = act(&mut state, &mut granted);
-        if booked + granted > 0 {
+        if booked + granted + state.heap_bytes() > 0 {
             shared.budget.settle_history(booked + granted, state.heap_bytes());
         }
 

@@ -116,6 +116,7 @@ impl Flight {
             () = silence(timeout) => return Err(Trouble::passing(format!("no answer within {timeout:?}"))),
         };
 
+        context.meters.latency.record(sent.elapsed());
         let mut answers = answers.into_iter().skip(loads_script.into());
         let mut landed = Ok(());
         for call in self.calls {

@@ -158,6 +158,7 @@ impl Link {
             // A connection that was merely closed, as idle ones are, is no outage: callers wait for
             // the next one.
             if let Some(trouble) = trouble {
+                context.meters.events.add(super::Event::Error as usize, 1);
                 *context.last_trip.lock() = Some(trouble.clone().at(&self.address));
                 self.trip(trouble);
                 context.rediscover.notify_one();

@@ -9,6 +9,7 @@ mod discover;
 mod flight;
 mod link;
 pub(crate) mod naming;
+mod operate;
 pub(crate) mod recall;
 mod router;
 mod settings;
@@ -36,7 +37,11 @@ use tokio::{
     sync::{Notify, oneshot},
 };
 
-use crate::{Clock, store::memory::Amendment};
+use crate::{
+    Clock,
+    meter::{Counts, Timings},
+    store::memory::Amendment,
+};
 use dial::Dialler;
 use discover::Discovery;
 use recall::Recall;
@@ -59,6 +64,21 @@ struct Context {
     saw_unreadable: AtomicBool,
     /// For the log.
     last_trip: Mutex<Option<dial::Trouble>>,
+    meters: Meters,
+}
+
+#[derive(Default)]
+pub(crate) struct Meters {
+    pub(crate) latency: Timings,
+    /// By [`Event`].
+    pub(crate) events: Counts<4>,
+}
+
+pub(crate) enum Event {
+    Error,
+    Asked,
+    Local,
+    Failed,
 }
 
 pub(crate) struct RedisStore {
@@ -68,6 +88,8 @@ pub(crate) struct RedisStore {
     node_id: String,
     /// The last known count of live nodes.
     nodes: AtomicU64,
+    /// Of the controls that were last fetched.
+    controls_mark: tokio::sync::Mutex<Option<Vec<u8>>>,
 }
 
 /// Keeps the store's thread running. Dropping it leaves the fleet.
@@ -97,6 +119,7 @@ impl RedisStore {
             rediscover: Notify::new(),
             saw_unreadable: false.into(),
             last_trip: Mutex::default(),
+            meters: Meters::default(),
         });
         let store = Arc::new(Self {
             router: Router::new(context.clone()),
@@ -104,6 +127,7 @@ impl RedisStore {
             recall: Recall::default(),
             node_id: format!("{:016x}", RandomState::new().hash_one(std::process::id())),
             nodes: 1.into(),
+            controls_mark: Default::default(),
         });
 
         let ((stop, stopped), (report, first_contact)) = (oneshot::channel(), mpsc::channel());
@@ -140,6 +164,10 @@ impl RedisStore {
 
     pub(crate) fn nodes(&self) -> u64 {
         self.nodes.load(Relaxed)
+    }
+
+    pub(crate) fn meters(&self) -> &Meters {
+        &self.context.meters
     }
 
     pub(crate) fn remembers_exhausted(&self) -> bool {

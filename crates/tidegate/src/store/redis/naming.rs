@@ -1,7 +1,8 @@
 //! The names of our keys in Redis. These are stored data: a change here orphans every counter.
 
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
-use sha2::{Digest, Sha256};
+
+pub(crate) use crate::key::digest;
 
 /// Hash tags, with their Cluster slots, which are evenly spaced. A script can touch only one slot,
 /// so a modest fixed set lets decisions share calls while still spreading over many primaries.
@@ -83,11 +84,6 @@ impl Tag {
 pub(crate) type LimitDigest = [u8; 8];
 /// No key's text goes to Redis, as it may be an API key.
 pub(crate) type KeyDigest = [u8; 16];
-
-pub(crate) fn digest<const N: usize>(bytes: &[u8]) -> [u8; N] {
-    let whole = Sha256::digest(bytes);
-    std::array::from_fn(|at| whole[at])
-}
 
 /// One counter in Redis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]

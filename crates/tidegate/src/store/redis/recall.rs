@@ -181,6 +181,10 @@ impl Recall {
         Recalled::Unknown(outcome, block.filter(|_| !has_errand))
     }
 
+    pub(super) fn forget(&self, id: &CounterId) {
+        self.shard(id).lock().remove(id);
+    }
+
     /// The request that was to fetch a block or news is not going to Redis after all.
     pub(crate) fn drop_errand(&self, id: &CounterId) {
         self.shard(id).lock().get_mut(id).into_iter().for_each(|entry| entry.errand_until = 0);

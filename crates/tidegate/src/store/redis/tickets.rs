@@ -14,7 +14,7 @@ impl RedisStore {
         &self.node_id
     }
 
-    async fn on_key<T: FromRedisValue>(
+    pub(super) async fn on_key<T: FromRedisValue>(
         &self,
         tag: Tag,
         name: String,

@@ -19,6 +19,7 @@ use crate::{
     Decision,
     engine::{
         Loaded,
+        operate::tally::Event,
         pending::Caller,
         plan::{Denial, Plan, Planned, Role},
         stores::{Answer, Home, Stores},
@@ -44,6 +45,7 @@ pub(in crate::engine) struct Admission {
     store_failed: bool,
     /// Of the breakers, from the latest try.
     passes: Vec<Watch>,
+    queued_at: Option<u32>,
 }
 
 struct Part {
@@ -100,6 +102,7 @@ impl Admission {
             denial: None,
             store_failed: false,
             passes: Vec::new(),
+            queued_at: None,
         }
     }
 
@@ -140,7 +143,18 @@ impl Admission {
         if has_permits {
             decision.waited = now - self.began;
         }
+        (decision.began, decision.queued_at) = (self.began, self.queued_at);
+        decision.count();
         if is_admitted {
+            // A breaker that is closed has no part in the answer.
+            let is_closed_breaker = |part: &&Part| {
+                part.answer.is_none()
+                    && matches!(self.loaded.limit(&part.planned).kind, Kind::Breaker(_))
+            };
+            self.parts
+                .iter()
+                .filter(is_closed_breaker)
+                .for_each(|part| self.loaded.tally(part.planned.limit).note(Event::Allowed));
             decision.ticket =
                 self.ticket(watches, now + crate::clock::micros(decision.delay())).map(Box::new);
         }
@@ -298,6 +312,10 @@ impl Admission {
             charged().filter(|part| self.loaded.limit(&part.planned).auto_min().is_some())
         {
             watches.push(Watch::auto(self.loaded.live(planned), planned.key, starts));
+        }
+        for Part { planned, .. } in charged().filter(|part| self.concurrency(part).is_some()) {
+            let span = self.loaded.tally(planned.limit).span(Event::Started, Event::Ended);
+            watches.push(Watch::gauge(self.loaded.live(planned), span));
         }
         let is_needed = self.settles
             || !watches.is_empty()

@@ -12,7 +12,7 @@ use tidegate_core::{Micros, Retry};
 
 use super::{Admission, Part, Phase};
 use crate::{
-    engine::plan::Planned,
+    engine::{operate::tally::Event, plan::Planned},
     lines::{Place, Rank, Turn},
     policy::limit::Concurrency,
 };
@@ -87,6 +87,8 @@ impl Admission {
             let others_may_release = stores.nodes().is_some() && !stores.clock.is_manual();
             let ask_again =
                 if others_may_release { lapses.min(now + ASK_FLEET_EVERY) } else { lapses };
+            self.queued_at = Some(planned.limit);
+            let _waiting = self.loaded.tally(planned.limit).span(Event::Queued, Event::Unqueued);
             if place.is_none() || !self.park(place.as_ref(), ask_again, deadline).await {
                 return false;
             }
@@ -119,7 +121,7 @@ impl Admission {
 
     /// Takes the numbers of a policy that was loaded while it waited, unless that counts differently.
     fn follow_reload(&mut self) {
-        let (old, current) = (self.loaded.clone(), Guard::into_inner(self.stores.current()));
+        let (old, current) = (self.loaded.clone(), Guard::into_inner(self.stores.current().0));
         if Arc::ptr_eq(&current, &old) {
             return;
         }

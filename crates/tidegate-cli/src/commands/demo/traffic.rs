@@ -1,0 +1,43 @@
+//! Made-up clients, so that the dashboard has something to show.
+
+use std::{net::SocketAddr, time::Duration};
+
+use http::Request;
+
+use crate::{net::Origin, server::runtime};
+
+/// An API key, and requests a second. Bob's is far over his limit, and so is the stranger's.
+const CLIENTS: [(Option<&str>, f64); 3] =
+    [(Some("k-alice"), 30.0), (Some("k-bob"), 45.0), (None, 4.0)];
+
+/// It ends with the process.
+pub(super) fn start(proxy: SocketAddr) -> anyhow::Result<()> {
+    let patience = Duration::from_secs(30);
+    let (origin, runtime) = (
+        std::sync::Arc::new(Origin::of_upstream(&format!("http://{proxy}"), None, patience)?),
+        runtime()?,
+    );
+    for (nth, (key, rate)) in CLIENTS.into_iter().enumerate() {
+        let origin = origin.clone();
+        runtime.spawn(async move {
+            let start = tokio::time::Instant::now();
+            loop {
+                let tide =
+                    1.0 + 0.5 * (start.elapsed().as_secs_f64() / 6.0 + 2.0 * nth as f64).sin();
+                tokio::time::sleep(Duration::from_secs_f64((0.5 + fastrand::f64()) / rate / tide))
+                    .await;
+                let request = key
+                    .iter()
+                    .fold(Request::get("/hello"), |request, key| request.header("x-api-key", *key));
+                let origin = origin.clone();
+                tokio::spawn(async move {
+                    origin.exchange(request, String::new(), 1 << 10, patience).await.is_ok()
+                });
+            }
+        });
+    }
+    std::thread::Builder::new()
+        .name("traffic".into())
+        .spawn(move || runtime.block_on(std::future::pending::<()>()))?;
+    Ok(())
+}

@@ -1,0 +1,263 @@
+//! `GET /metrics`, in Prometheus's text format. No label holds a key.
+
+use std::{
+    fmt::{Display, Write},
+    sync::atomic::Ordering::Relaxed,
+};
+
+use tidegate::operate::{Distribution, LimitStats, RedisStats};
+
+use super::Admin;
+use crate::{
+    monitor::{BACKEND_CLASSES, STATUSES},
+    server::process_usage,
+};
+
+#[derive(Default)]
+struct Page(String);
+
+fn label(name: &str, value: impl Display) -> String {
+    format!(
+        "{name}=\"{}\"",
+        value.to_string().replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n")
+    )
+}
+
+impl Page {
+    fn heading(&mut self, name: &str, kind: &str, help: &str) {
+        let _ = writeln!(self.0, "# HELP {name} {help}\n# TYPE {name} {kind}");
+    }
+
+    fn line(&mut self, name: &str, labels: &str, value: impl Display) {
+        let _ = match labels.trim_start_matches(',') {
+            "" => writeln!(self.0, "{name} {value}"),
+            labels => writeln!(self.0, "{name}{{{labels}}} {value}"),
+        };
+    }
+
+    /// A counter if its name ends in `_total`, and otherwise a gauge.
+    fn family<V: Display>(
+        &mut self,
+        name: &str,
+        help: &str,
+        series: impl IntoIterator<Item = (String, V)>,
+    ) {
+        self.heading(name, if name.ends_with("_total") { "counter" } else { "gauge" }, help);
+        series.into_iter().for_each(|(labels, value)| self.line(name, &labels, value));
+    }
+
+    fn one(&mut self, name: &str, help: &str, value: impl Display) {
+        self.family(name, help, [(String::new(), value)]);
+    }
+
+    fn histogram(
+        &mut self,
+        name: &str,
+        help: &str,
+        series: impl IntoIterator<Item = (String, Distribution)>,
+    ) {
+        self.heading(name, "histogram", help);
+        for (labels, times) in series {
+            let bounds =
+                times.cumulative().map(|(bound, count)| (bound.as_secs_f64().to_string(), count));
+            for (bound, count) in bounds.chain([("+Inf".into(), times.count())]) {
+                self.line(
+                    &format!("{name}_bucket"),
+                    &format!("{labels},{}", label("le", bound)),
+                    count,
+                );
+            }
+            self.line(&format!("{name}_sum"), &labels, times.sum().as_secs_f64());
+            self.line(&format!("{name}_count"), &labels, times.count());
+        }
+    }
+
+    fn limits(&mut self, limits: &[LimitStats]) {
+        fn each<V>(
+            limits: &[LimitStats],
+            read: fn(&LimitStats) -> Option<V>,
+        ) -> impl Iterator<Item = (String, V)> {
+            limits.iter().filter_map(move |limit| Some((label("limit", &limit.name), read(limit)?)))
+        }
+        fn split<const N: usize>(
+            limits: &[LimitStats],
+            by: &'static str,
+            read: fn(&LimitStats) -> [(&'static str, u64); N],
+        ) -> impl Iterator<Item = (String, u64)> {
+            let labels = move |limit: &LimitStats, part| {
+                format!("{},{}", label("limit", &limit.name), label(by, part))
+            };
+            limits.iter().flat_map(move |limit| {
+                read(limit).map(|(part, count)| (labels(limit, part), count))
+            })
+        }
+        let results = split(limits, "result", |one| {
+            [
+                ("allowed", one.allowed),
+                ("delayed", one.delayed),
+                ("refused", one.refused),
+                ("shadow_refused", one.shadow_refused),
+            ]
+        });
+        self.family(
+            "tidegate_decisions_total",
+            "What each limit said. A refusal counts only for those that refused.",
+            results,
+        );
+        let reasons = split(limits, "reason", |one| {
+            [("missing_key", one.missing_key), ("no_outcome", one.unheard)]
+        });
+        self.family(
+            "tidegate_skipped_total",
+            "Requests that a limit matched and could not count.",
+            reasons,
+        );
+        self.family(
+            "tidegate_shadow",
+            "1 for a limit that is in shadow.",
+            each(limits, |one| Some(u8::from(one.is_shadow))),
+        );
+        self.family(
+            "tidegate_rate_per_second",
+            "The rate in force, before overrides.",
+            each(limits, |one| one.rate),
+        );
+        self.family(
+            "tidegate_concurrency_limit",
+            "The concurrency in force, before overrides.",
+            each(limits, |one| one.concurrency),
+        );
+        self.family(
+            "tidegate_in_flight",
+            "Requests that hold a permit from this node.",
+            each(limits, |one| one.in_flight),
+        );
+        self.family(
+            "tidegate_queue_depth",
+            "Requests that wait.",
+            each(limits, |one| Some(one.queue?.0)),
+        );
+        self.histogram(
+            "tidegate_queue_wait_seconds",
+            "How long delayed requests waited.",
+            each(limits, |one| Some(one.queue?.1)),
+        );
+        self.family(
+            "tidegate_breakers_open",
+            "A breaker's keys that are open or half-open.",
+            each(limits, |one| one.open_breakers),
+        );
+    }
+
+    fn redis(&mut self, redis: &RedisStats) {
+        self.one(
+            "tidegate_redis_up",
+            "0 while on_store_error is in force.",
+            u8::from(redis.trouble.is_none()),
+        );
+        self.one(
+            "tidegate_redis_nodes",
+            "The last known number of nodes in the fleet.",
+            redis.nodes,
+        );
+        self.one(
+            "tidegate_redis_errors_total",
+            "Connections to Redis that failed or fell silent.",
+            redis.errors,
+        );
+        self.histogram(
+            "tidegate_redis_seconds",
+            "From each write to Redis until its answer.",
+            [(String::new(), redis.latency)],
+        );
+        let deciders =
+            [("redis", redis.asked), ("local", redis.local), ("on_store_error", redis.failed)];
+        self.family(
+            "tidegate_redis_decisions_total",
+            "Who made each decision.",
+            deciders.map(|(by, count)| (label("decider", by), count)),
+        );
+    }
+}
+
+impl Admin {
+    pub(super) fn metrics(&self) -> String {
+        let (mut page, monitor, engine) = (Page::default(), &self.monitor, &self.engine);
+        let (stats, memory) = (engine.stats(), engine.memory_usage());
+        let statuses =
+            STATUSES.map(|status| label("status", status)).into_iter().zip(monitor.requests.read());
+        page.family(
+            "tidegate_requests_total",
+            "Requests, by the status of their decision.",
+            statuses,
+        );
+        let latency = [(String::new(), monitor.latency.read())];
+        page.histogram(
+            "tidegate_decision_seconds",
+            "The time to decide, apart from any queue.",
+            latency,
+        );
+        page.limits(&stats.limits);
+        if self.has_backend {
+            let classes = BACKEND_CLASSES
+                .map(|class| label("class", class))
+                .into_iter()
+                .zip(monitor.backend.read());
+            page.family(
+                "tidegate_backend_responses_total",
+                "The proxy's backend's answers.",
+                classes,
+            );
+            let latency = [(String::new(), monitor.backend_latency.read())];
+            page.histogram(
+                "tidegate_backend_seconds",
+                "Until the backend began to answer.",
+                latency,
+            );
+        }
+        page.one("tidegate_keys", "Counters held in memory.", memory.keys);
+        page.one("tidegate_memory_bytes", "What those take.", memory.bytes);
+        page.one(
+            "tidegate_evictions_total",
+            "Counters in use that were dropped at the memory cap.",
+            memory.evictions,
+        );
+        page.one(
+            "tidegate_controls",
+            "Operators' bans, overrides and shadows in force.",
+            engine.controls().len(),
+        );
+        page.one(
+            "tidegate_state_save_failures_total",
+            "Failed writes of the state file.",
+            monitor.failed_saves.load(Relaxed),
+        );
+        stats.redis.iter().for_each(|redis| page.redis(redis));
+
+        let version = label("version", format_args!("{:016x}", engine.policy().version()));
+        page.family("tidegate_policy_info", "A digest of the policy in force.", [(version, 1)]);
+        page.one(
+            "tidegate_reload_failures_total",
+            "Reloads that failed.",
+            monitor.failed_reloads.load(Relaxed),
+        );
+        page.one(
+            "tidegate_reload_ok",
+            "0 while the policy's file is not the one in force.",
+            u8::from(monitor.reload_error.lock().is_none()),
+        );
+        page.family(
+            "tidegate_build_info",
+            "The release.",
+            [(label("version", env!("CARGO_PKG_VERSION")), 1)],
+        );
+        let (cpu, resident) = process_usage();
+        page.one("process_cpu_seconds_total", "User and system time.", cpu.as_secs_f64());
+        page.family(
+            "process_resident_memory_bytes",
+            "Resident memory.",
+            resident.map(|bytes| (String::new(), bytes)),
+        );
+        page.0
+    }
+}

@@ -1,0 +1,136 @@
+//! What the server has seen: counts of everything, and a sample of who.
+
+mod history;
+mod hot_keys;
+mod refusals;
+mod sampler;
+
+use std::{
+    cell::Cell,
+    collections::HashMap,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::Duration,
+};
+
+use http::StatusCode;
+use parking_lot::Mutex;
+use tidegate::operate::{CounterKey, Counts, Decided, Observer, Timings};
+
+pub(crate) use history::History;
+pub(crate) use hot_keys::HotKeys;
+pub(crate) use refusals::{RefusalLog, Refusals};
+use sampler::Sampler;
+
+pub(crate) const STATUSES: [u16; 4] = [200, 429, 403, 503];
+pub(crate) const BACKEND_CLASSES: [&str; 6] = ["1xx", "2xx", "3xx", "4xx", "5xx", "failed"];
+
+#[derive(Default)]
+pub(crate) struct Monitor {
+    /// By [`STATUSES`].
+    pub(crate) requests: Counts<4>,
+    /// Allowed, though a limit in shadow would have refused them.
+    shadow_refusals: Counts<1>,
+    pub(crate) latency: Timings,
+    /// By [`BACKEND_CLASSES`].
+    pub(crate) backend: Counts<6>,
+    pub(crate) backend_latency: Timings,
+    pub(crate) failed_reloads: AtomicU64,
+    /// Until a reload works again.
+    pub(crate) reload_error: Mutex<Option<String>>,
+    pub(crate) failed_saves: AtomicU64,
+    /// By the limit's name. Only sampled requests take this lock.
+    pub(crate) keys: Mutex<HashMap<String, LimitKeys>>,
+    pub(crate) refusals: Mutex<Refusals>,
+    pub(crate) history: Mutex<History>,
+}
+
+#[derive(Default)]
+pub(crate) struct LimitKeys {
+    pub(crate) heaviest: HotKeys,
+    pub(crate) most_refused: HotKeys,
+    /// The least share of its capacity that any key had left, since the last point in the history.
+    lowest: Option<f64>,
+}
+
+impl Monitor {
+    pub(crate) fn reloaded(&self, error: Option<String>, is_news: bool) {
+        self.failed_reloads.fetch_add((error.is_some() && is_news).into(), Relaxed);
+        *self.reload_error.lock() = error;
+    }
+
+    /// `outcome` is its status, or the one that its failure gives the client.
+    pub(crate) fn heard_backend(&self, outcome: Result<StatusCode, StatusCode>, latency: Duration) {
+        let class = match outcome {
+            Ok(status) => usize::from(status.as_u16() / 100).clamp(1, 5) - 1,
+            Err(status) if status.is_server_error() => 5,
+            // The client cut its own upload short.
+            Err(_) => return,
+        };
+        self.backend.add(class, 1);
+        self.backend_latency.record(latency);
+    }
+
+    /// A key that is on some list now.
+    pub(crate) fn recent_key(&self, limit: &str, id: &str) -> Option<CounterKey> {
+        let keys = self.keys.lock();
+        let hot = keys
+            .get(limit)
+            .into_iter()
+            .flat_map(|keys| keys.heaviest.top().into_iter().chain(keys.most_refused.top()));
+        hot.map(|(key, _)| key)
+            .find(|key| key.id() == id)
+            .or_else(|| self.refusals.lock().key(limit, id))
+    }
+
+    fn all_refusals(&self) -> u64 {
+        self.requests.read()[1..].iter().sum::<u64>() + self.shadow_refusals.read()[0]
+    }
+
+    /// Each weight is how many requests this one stands for, or 0.
+    #[cold]
+    fn take_sample(&self, decided: &Decided<'_>, of_all: u64, of_refused: u64) {
+        let description = decided.describe();
+        let mut limits = self.keys.lock();
+        for (key, verdict) in &description.keys {
+            let keys = limits.entry(key.limit().to_owned()).or_default();
+            let left = verdict.map_or(0.0, |verdict| {
+                verdict.remaining() as f64 / verdict.capacity().max(1) as f64
+            });
+            keys.lowest = Some(keys.lowest.map_or(left, |lowest| lowest.min(left)));
+            keys.heaviest.add(key, of_all);
+            if verdict.is_none_or(|verdict| !verdict.is_allowed()) {
+                keys.most_refused.add(key, of_refused);
+            }
+        }
+        drop(limits);
+        if of_refused > 0 {
+            self.refusals.lock().add(decided.decision, description);
+        }
+    }
+}
+
+impl Observer for Monitor {
+    fn decided(&self, decided: &Decided<'_>) {
+        thread_local!(static SAMPLERS: [Cell<Sampler>; 2] = const { [const { Cell::new(Sampler::NEW) }; 2] });
+        let (decision, status) = (decided.decision, decided.decision.status());
+        self.requests.add(STATUSES.iter().position(|known| *known == status).unwrap_or(0), 1);
+        self.latency.record(decided.took);
+        let is_only_in_shadow = status == 200 && decision.is_refused_in_shadow();
+        if is_only_in_shadow {
+            self.shadow_refusals.add(0, 1);
+        }
+        // Refusals are sampled apart, so that a rare one is not lost among the allowed.
+        let (of_all, of_refused) = SAMPLERS.with(|[all, refused]| {
+            let weigh = |sampler: &Cell<Sampler>| {
+                let mut own = sampler.get();
+                let weight = own.weigh(decided.second);
+                sampler.set(own);
+                weight
+            };
+            (weigh(all), if status != 200 || is_only_in_shadow { weigh(refused) } else { 0 })
+        });
+        if of_all + of_refused > 0 {
+            self.take_sample(decided, of_all, of_refused);
+        }
+    }
+}

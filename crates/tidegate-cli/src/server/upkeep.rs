@@ -1,0 +1,39 @@
+//! What is done by the clock: reclaiming memory, the dashboard's history, and a few words in the log.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use tidegate::Engine;
+
+use crate::monitor::Monitor;
+
+pub(super) async fn run(engine: Arc<Engine>, monitor: Arc<Monitor>) {
+    let (mut said_unheard, mut shadow_refusals) = (HashSet::new(), HashMap::new());
+    let mut tenths = tokio::time::interval(Duration::from_millis(100));
+    tenths.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Skip);
+    for second in 1u64.. {
+        for _ in 0..10 {
+            tenths.tick().await;
+            engine.reclaim();
+        }
+        let stats = engine.stats();
+        monitor.add_point(&stats);
+        for limit in stats.limits.iter().filter(|_| second.is_multiple_of(5)) {
+            let name = &limit.name;
+            if limit.unheard > 0 && said_unheard.insert(name.clone()) {
+                tracing::warn!(
+                    "`{name}` does not apply at forward-auth or over gRPC, as a gateway never says how a request ends"
+                );
+            }
+            let before = shadow_refusals.insert(name.clone(), limit.shadow_refused).unwrap_or(0);
+            if let count @ 1.. = limit.shadow_refused.saturating_sub(before) {
+                tracing::info!(
+                    "shadow limit `{name}` would have refused {count} requests in the last 5s"
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,238 @@
+//! One key of one limit: who it is, where it stands, and starting it afresh.
+
+use std::{sync::Arc, time::Duration};
+
+use tidegate_core::MAX_TIME;
+
+use super::{ControlError, Effect, Imposed};
+use crate::{
+    Engine, Request, RequestError,
+    engine::{
+        Loaded,
+        plan::{Planned, Role, first_override},
+        stores::Stores,
+    },
+    key::{Parts, digest},
+    policy::{attributes::View, limit::Kind},
+    store::memory::Amendment,
+};
+
+/// A longer key is not kept by whoever samples keys.
+const LONGEST_KEPT: usize = 4 << 10;
+
+/// One key of one limit. `Debug` and [`shown`](Self::shown) give away no credential.
+#[derive(Clone)]
+pub struct CounterKey {
+    pub(super) limit: String,
+    identity: Arc<[u8]>,
+    pub(super) bytes: Box<[u8]>,
+    /// The override of the policy that it fell under.
+    special: Option<usize>,
+    pub(super) shown: String,
+}
+
+/// Where a key stands.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct KeyStanding {
+    /// What it gets, in words.
+    pub allowance: String,
+    /// The most that is available at once. `None` if it is unlimited, or the limit is a breaker.
+    pub capacity: Option<u64>,
+    /// How much of that is in use. Debt counts, so it can be more than all.
+    pub used: u64,
+    /// How much more it could be charged now, counting room in a queue.
+    pub room: u64,
+    /// Until it is whole again.
+    pub reset_after: Duration,
+    /// By an operator, or by the limit's `ban`.
+    pub banned_for: Option<Duration>,
+}
+
+impl CounterKey {
+    /// The limit's name.
+    pub fn limit(&self) -> &str {
+        &self.limit
+    }
+
+    /// For people: `user=ann`. Empty for a shared counter.
+    pub fn shown(&self) -> &str {
+        &self.shown
+    }
+
+    /// Names it on every node, without its text.
+    pub fn id(&self) -> String {
+        format!("{:032x}", u128::from_be_bytes(digest(&self.bytes)))
+    }
+
+    /// Whether it is small enough to keep many of.
+    pub fn is_small(&self) -> bool {
+        self.bytes.len() <= LONGEST_KEPT
+    }
+
+    fn position(&self, loaded: &Loaded) -> Result<u32, ControlError> {
+        loaded
+            .by_identity
+            .get(&self.identity)
+            .copied()
+            .ok_or_else(|| ControlError::UnknownLimit(self.limit.clone()))
+    }
+}
+
+impl PartialEq for CounterKey {
+    fn eq(&self, other: &Self) -> bool {
+        self.bytes == other.bytes && self.identity == other.identity
+    }
+}
+
+impl std::fmt::Debug for CounterKey {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.debug_tuple("CounterKey").field(&self.limit).field(&self.shown).finish()
+    }
+}
+
+impl Loaded {
+    /// `None` if a part of the key is absent, and the limit does not count such requests.
+    pub(in crate::engine) fn key_of(&self, position: u32, view: &View<'_>) -> Option<CounterKey> {
+        let (limit, attributes) =
+            (self.policy.written_limits().get(position as usize)?, &self.policy.attributes);
+        let mut key = Parts::default();
+        let shown = match self.write_key(limit, view, &mut key) {
+            Ok(()) => attributes.show_key(&limit.key, view, true)?,
+            Err(_) if limit.on_missing != crate::policy::spec::OnMissing::Shared => return None,
+            Err(_) => {
+                key.0.clear();
+                String::new()
+            }
+        };
+        let special = first_override(limit, view);
+        Some(CounterKey {
+            limit: limit.name.clone(),
+            identity: limit.identity.clone(),
+            bytes: key.0[..].into(),
+            special,
+            shown,
+        })
+    }
+
+    /// Every counter that a key has in a limit, in any tier.
+    pub(in crate::engine) fn counters_of(&self, position: u32, key: &[u8]) -> Vec<Planned> {
+        let (mut counters, mut key) = (Vec::new(), Parts(key.into()));
+        for tier in 0..self.policy.limits[position as usize].tiers.len() {
+            self.each_counter(position, tier, &mut key, 0, |planned| counters.push(planned));
+        }
+        counters
+    }
+}
+
+impl Engine {
+    /// The keys that these attributes give, whether or not each limit's `match` holds. With
+    /// [`only`](Request::only), that limit's, and otherwise those of every limit that has a key.
+    pub fn keys_of(&self, request: &Request<'_>) -> Result<Vec<CounterKey>, RequestError> {
+        let (loaded, now) = self.stores.current();
+        let limits = (0..).zip(loaded.policy.written_limits());
+        let positions = match request.only {
+            Some(name) => vec![*loaded.policy.position_of(name)?],
+            None => limits
+                .filter(|(_, limit)| !limit.key.is_empty())
+                .map(|(position, _)| position)
+                .collect(),
+        };
+        loaded.with_views(request, now, |views| {
+            let keys =
+                positions.into_iter().filter_map(|position| loaded.key_of(position, &views[0]));
+            // Requests that lack the key are meant only if no attribute was given at all.
+            keys.filter(|key| {
+                !key.bytes.is_empty()
+                    || request.only.is_some() && request.attributes().next().is_none()
+            })
+            .collect()
+        })
+    }
+
+    /// Reads a key's counter, and changes nothing.
+    pub async fn look_up(&self, key: &CounterKey) -> Result<KeyStanding, ControlError> {
+        let (loaded, now) = self.stores.current();
+        let (loaded, stores): (Arc<Loaded>, &Stores) =
+            (arc_swap::Guard::into_inner(loaded), &self.stores);
+        let position = key.position(&loaded)?;
+        let limit = &loaded.policy.limits[position as usize];
+        let mut tier = key
+            .special
+            .and_then(|at| limit.overrides.get(at))
+            .map_or(Some(0), |special| special.tier);
+        let mut standing = KeyStanding::default();
+        let imposed = loaded.counters[position as usize].imposed.get(&digest(&key.bytes));
+        if let Some(Imposed { banned_until, tier: special, .. }) = imposed {
+            standing.banned_for =
+                banned_until.map(|until| Duration::from_micros(until.saturating_sub(now)));
+            tier = special.unwrap_or(tier);
+        }
+        let Some(tier) = tier else {
+            return Ok(KeyStanding { allowance: "unlimited".into(), room: u64::MAX, ..standing });
+        };
+        standing.allowance = limit.allowance(tier);
+        let own = loaded.planned(position, tier, Role::Own, &key.bytes, 0);
+        if let Kind::Breaker(_) = limit.kind {
+            let is_open = loaded.live(&own).open_breakers(Some(own.key)) > 0;
+            return Ok(KeyStanding { room: if is_open { 0 } else { u64::MAX }, ..standing });
+        }
+
+        let ban = loaded
+            .counters_of(position, &key.bytes)
+            .into_iter()
+            .find(|counter| counter.role == Role::Ban);
+        for planned in std::iter::once(own).chain(ban) {
+            let homes = loaded.homes(&planned);
+            for &home in &homes[..if planned.role == Role::Ban { 1 } else { homes.len() }] {
+                let nothing = Amendment::Refund { amount: 0, receipt: MAX_TIME };
+                let outcome = stores
+                    .amend(&loaded, &planned, home, nothing)
+                    .await
+                    .ok_or(ControlError::StoreFailed)?;
+                let reset_after = Duration::from_micros(outcome.reset_after());
+                if planned.role == Role::Own {
+                    standing.used += outcome.used();
+                    standing.reset_after = standing.reset_after.max(reset_after);
+                } else if outcome.used() > 0 {
+                    standing.banned_for = standing.banned_for.max(Some(reset_after));
+                }
+            }
+        }
+        let rule = &limit.tiers[tier].rule;
+        Ok(KeyStanding {
+            capacity: Some(rule.capacity()),
+            room: rule.most_at_once().saturating_sub(standing.used),
+            ..standing
+        })
+    }
+
+    /// Forgets what a key has used, and any ban that the limit itself gave it. An operator's ban stays.
+    pub async fn reset(&self, key: &CounterKey) -> Result<(), ControlError> {
+        let loaded = arc_swap::Guard::into_inner(self.stores.current().0);
+        let position = key.position(&loaded)?;
+        #[cfg(feature = "redis")]
+        if let Some(redis) = &self.stores.redis {
+            for planned in loaded.counters_of(position, &key.bytes) {
+                for home in loaded.homes(&planned) {
+                    if let crate::engine::stores::Home::Redis(id) = home {
+                        redis.delete_counter(id).await.map_err(|_| ControlError::StoreFailed)?;
+                    }
+                }
+            }
+        }
+        loaded.clear_here(position, &key.bytes, self.stores.clock.now());
+        // The other nodes' own counters are cleared when they next see the key, for as long as those can last.
+        let limit = &loaded.policy.limits[position as usize];
+        if loaded.nodes.is_some() && limit.sharing.sync == crate::policy::spec::SyncMode::Local {
+            let lasts = limit.rules().map(|tier| tier.quota.rate.period()).max().unwrap_or(0);
+            self.impose(
+                key,
+                Effect::Reset,
+                Duration::from_micros(lasts) + Duration::from_secs(3_600),
+            )
+            .await?;
+        }
+        Ok(())
+    }
+}

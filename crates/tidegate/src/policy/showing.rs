@@ -1,0 +1,94 @@
+//! A request's attributes for people, with credentials cut short.
+
+use std::net::IpAddr;
+
+use super::{
+    Policy,
+    attributes::{Attributes, Derivation, Read, View, value::Value},
+};
+use crate::secrecy;
+
+impl Attributes {
+    /// A table's answer is an identity. Any other derived value is as secret as what it may come from.
+    pub(crate) fn is_secret(&self, position: usize) -> bool {
+        let attribute = &self.list[position];
+        secrecy::is_secret_name(&attribute.name)
+            && !matches!(attribute.derivation, Derivation::Defined { table: Some(_), .. })
+            || matches!(&attribute.derivation, Derivation::Defined { from, table: None, .. }
+                if from.iter().any(|source| self.is_secret(source.position)))
+    }
+
+    pub(crate) fn show(&self, position: usize, value: &Value<'_>, hides_secrets: bool) -> String {
+        match value {
+            Value::Text(text) if hides_secrets => {
+                secrecy::shown(text, self.is_secret(position)).into_owned()
+            }
+            Value::Members(members) if hides_secrets => {
+                secrecy::shown(&members.join(", "), self.is_secret(position)).into_owned()
+            }
+            _ => value.to_string(),
+        }
+    }
+
+    /// `user=ann, ip=192.0.2.1`. `None` if a part is absent.
+    pub(crate) fn show_key(
+        &self,
+        key: &[Read],
+        view: &View<'_>,
+        hides_secrets: bool,
+    ) -> Option<String> {
+        let part = |read: &Read| {
+            let shown = match &view.get(read)?.value {
+                Value::Ip(IpAddr::V6(ip)) if self.ipv6_prefix < 128 => {
+                    ipnet::Ipv6Net::new(*ip, self.ipv6_prefix).ok()?.trunc().to_string()
+                }
+                value => self.show(read.position, value, hides_secrets),
+            };
+            Some(format!("{}={shown}", self.name(read)))
+        };
+        Some(key.iter().map(part).collect::<Option<Vec<_>>>()?.join(", "))
+    }
+
+    pub(crate) fn address(&self, view: &View<'_>) -> Option<IpAddr> {
+        let position = self.list.iter().position(|attribute| attribute.name == "ip")?;
+        if let Value::Ip(ip) = view.at(position)?.value { Some(ip) } else { None }
+    }
+}
+
+impl Policy {
+    /// Cuts short each segment that a key captures under a name like `{token}`.
+    pub(crate) fn hide_captured_secrets(&self, view: &View<'_>, path: &mut String) {
+        if !self
+            .attributes
+            .list
+            .iter()
+            .any(|one| one.name.starts_with("path.") && secrecy::is_secret_name(&one.name))
+        {
+            return;
+        }
+        let reads = self.limits.iter().flat_map(|limit| &limit.key);
+        for read in
+            reads.filter(|read| read.capture.is_some() && self.attributes.is_secret(read.position))
+        {
+            if let Some(Value::Text(secret)) = view.get(read).as_ref().map(|found| &found.value) {
+                let is_it = |segment: &str| {
+                    percent_encoding::percent_decode_str(segment)
+                        .decode_utf8_lossy()
+                        .eq_ignore_ascii_case(secret)
+                };
+                let segments: Vec<_> = path
+                    .split('/')
+                    .map(|segment| secrecy::shown(segment, is_it(segment)))
+                    .collect();
+                *path = segments.join("/");
+            }
+        }
+    }
+
+    /// Some of this policy's own words, such as its `Display`, with the credentials that it matches cut short.
+    pub fn without_secrets(&self, words: &str) -> String {
+        self.secret_wordings
+            .iter()
+            .fold(words.to_owned(), |words, (whole, cut)| words.replace(whole, cut))
+    }
+}
