@@ -2,12 +2,38 @@
 
 use proc_macro2::{Span, TokenStream, TokenTree};
 use quote::{ToTokens, quote, quote_spanned};
-use syn::{Error, FnArg, ItemFn, Pat, Path, Result, ReturnType, Signature, spanned::Spanned};
+use syn::{
+    Block, Error, Expr, FnArg, ItemFn, Pat, Path, Result, ReturnType, Signature, Stmt,
+    spanned::Spanned,
+};
 
 use crate::settings::{Settings, Wait};
 
 pub(crate) fn expand(settings: &Settings, mut function: ItemFn) -> Result<TokenStream> {
-    let (signature, body) = (&function.sig, &function.block);
+    let mut signature = function.sig.clone();
+    let promises = returns_a_future(&signature);
+    let boxed = boxed_async_block(&mut function.block).filter(|_| promises).is_some();
+    if boxed {
+        // What it returns is left for the compiler to work out from the block.
+        (signature.asyncness, signature.output) =
+            (Some(Default::default()), syn::parse_quote!(-> _));
+    }
+    let body = match boxed_async_block(&mut function.block).filter(|_| boxed) {
+        Some(body) => body,
+        None => &mut function.block,
+    };
+    *body = limited(settings, &signature, body)?;
+    Ok(function.into_token_stream())
+}
+
+/// The body of `Box::pin(async move { ... })`, which is what `#[async_trait]` makes of a method.
+fn boxed_async_block(body: &mut Block) -> Option<&mut Block> {
+    let Some(Stmt::Expr(Expr::Call(call), None)) = body.stmts.last_mut() else { return None };
+    let Some(Expr::Async(inner)) = call.args.first_mut() else { return None };
+    mentions(call.func.to_token_stream(), "pin").then_some(&mut inner.block)
+}
+
+fn limited(settings: &Settings, signature: &Signature, body: &Block) -> Result<Block> {
     if signature.asyncness.is_none() && returns_a_future(signature) {
         let advice = "this would block the caller's thread; put `#[rate_limit]` on an `async fn` that this one calls";
         return Err(Error::new_spanned(&signature.ident, advice));
@@ -44,7 +70,11 @@ pub(crate) fn expand(settings: &Settings, mut function: ItemFn) -> Result<TokenS
         };
         let call = match signature.asyncness {
             Some(_) => {
-                quote!(::tidegate::attribute::returning::<#returned, _>(async move #body).await)
+                // The first `return` fixes the block's type, so that the others coerce to it.
+                quote!(async move {
+                    if let ::core::option::Option::Some(#result) = ::core::option::Option::None::<#returned> { return #result; }
+                    #(#statements)*
+                }.await)
             }
             None => quote!(::tidegate::attribute::call_once::<#returned, _>(move || #body)),
         };
@@ -56,15 +86,13 @@ pub(crate) fn expand(settings: &Settings, mut function: ItemFn) -> Result<TokenS
             #result
         }
     };
-    function.block = syn::parse2(quote!({
+    syn::parse2(quote!({
         #[allow(unused_variables)]
         let #admitted = match #admission {
             ::core::result::Result::Ok(#admitted) => #admitted,
             ::core::result::Result::Err(#refused) => #on_refusal,
         };
-        #run
-    }))?;
-    Ok(function.into_token_stream())
+        #run }))
 }
 
 /// An expression for `Result<Admitted, Refused>`.
@@ -100,12 +128,12 @@ fn admission(
                 |own| quote!(::core::option::Option::Some(#own)),
             );
             let key = key.iter().map(
-                |part| quote_spanned!(part.span()=> ::std::string::ToString::to_string(&#part)),
+                |part| quote_spanned!(part.span()=> ::std::string::ToString::to_string(&(#part))),
             );
             quote!(#support::admit_named(#name, #own, [#(#key),*], #cost, #patience))
         }
         None => {
-            let key = key.iter().map(|part| quote_spanned!(part.span()=> .and(&#part)));
+            let key = key.iter().map(|part| quote_spanned!(part.span()=> .and(&(#part))));
             quote!(#support::admit_own(#own, #support::OwnKey::default() #(#key)*, #cost, #patience))
         }
     };
@@ -132,7 +160,9 @@ fn call_fallback(fallback: &Path, signature: &Signature) -> Result<TokenStream> 
 }
 
 fn returns_a_future(signature: &Signature) -> bool {
-    ["Future", "BoxFuture"].iter().any(|word| mentions(signature.output.to_token_stream(), word))
+    ["Future", "BoxFuture", "LocalBoxFuture"]
+        .iter()
+        .any(|word| mentions(signature.output.to_token_stream(), word))
 }
 
 fn mentions(tokens: TokenStream, word: &str) -> bool {

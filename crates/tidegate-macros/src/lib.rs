@@ -5,7 +5,7 @@ mod settings;
 
 use proc_macro::TokenStream;
 
-/// Limits how often a function or method runs. It may be sync or async.
+/// Limits how often a function or method runs. It may be sync or async, under `#[async_trait]` too.
 ///
 /// ```
 /// use tidegate::{Refused, rate_limit};
@@ -25,18 +25,19 @@ use proc_macro::TokenStream;
 /// | `burst = 10` | What the bucket holds. Default: the rate's count. |
 /// | `key = user.id` | An expression of the arguments, or a tuple of them: one counter for each value. Default: one counter for all calls, whatever `self` or the type arguments are. |
 /// | `cost = items.len()` | An unsigned integer. Default: 1. |
-/// | `wait` | Waits for its turn, however long. A sync function blocks. |
+/// | `wait` | Waits for its turn, however long. A sync function blocks. With `limit`, it needs a rate too. |
 /// | `wait = "2s"` | Waits that long at most, and is then refused. |
-/// | `fallback = cached` | On a refusal, returns what that function does with the same arguments. For a method, write `Self::cached`. It is async if this one is. |
+/// | `fallback = cached` | On a refusal, returns what that function does with the same arguments, which need plain names. For a method, write `Self::cached`. It is async if this one is. |
 /// | `limit = "search"` | Uses that limit of the policy given to `tidegate::set_engine`, so that the number can change without a release. |
 ///
 /// With neither `fallback` nor an endless `wait`, the function returns a `Result` whose error is
-/// `From<tidegate::Refused>`.
+/// `From<tidegate::Refused>`, as `tonic::Status` is with the `tonic` feature.
 ///
 /// A named limit applies whatever its `match` says, and may be of any kind. The parts of `key` are `Display`,
 /// and become its key attributes, in order. An `Err` or a panic counts as an error for a breaker. Permits are
 /// held until the function returns, or their `hold` passes. A rate that is given as well serves while there is
-/// no such limit; without one, the call is then refused.
+/// no such limit; without one, the call is then refused. An endless `wait` for a cost that the limit never admits
+/// lasts until the policy changes.
 #[proc_macro_attribute]
 pub fn rate_limit(settings: TokenStream, function: TokenStream) -> TokenStream {
     let expanded = syn::parse(settings)

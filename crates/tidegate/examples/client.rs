@@ -27,10 +27,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         }
     }
 
-    let http =
-        reqwest_middleware::ClientBuilder::new(reqwest::Client::builder().no_proxy().build()?)
-            .with(Polite::new())
-            .build();
+    let http = Polite::new().build(reqwest::Client::builder().no_proxy())?;
     for call in 1..=3 {
         println!("call {call}: {}", http.get(&api).send().await?.status());
     }

@@ -39,9 +39,9 @@ pub fn limiter(rate: &str, burst: Option<u64>) -> Limiter {
     built.expect("the attribute checked these when it was compiled")
 }
 
-/// A cost too large to hold becomes the largest, which no limit admits. So does one below zero.
+/// One that is no cost, being below zero, counts as the default.
 pub fn cost(cost: impl TryInto<u64>) -> u64 {
-    cost.try_into().unwrap_or(u64::MAX)
+    cost.try_into().unwrap_or(1)
 }
 
 #[derive(Default)]
@@ -77,7 +77,7 @@ pub fn admit_own(
         match patience {
             Patience::None => limiter.wait_for(key).cost(cost).timeout(Duration::ZERO).await?,
             Patience::AtMost(timeout) => limiter.wait_for(key).cost(cost).timeout(timeout).await?,
-            Patience::Endless => limiter.wait_however_long(key, cost).await,
+            Patience::Endless => limiter.wait_however_long(key, cost, true).await,
         }
         Ok(Admitted(None))
     }
@@ -115,7 +115,9 @@ pub async fn admit_named<const PARTS: usize>(
             };
         };
         let names = limit.key.iter().map(|part| policy.attributes.name(part));
-        let request = Request::from_iter(names.zip(&key)).cost(cost).only(name);
+        // An empty value would count as absent, and skip the limit.
+        let values = key.iter().map(|part| if part.is_empty() { "(empty)" } else { part });
+        let request = Request::from_iter(names.zip(values)).cost(cost).only(name);
         let decided = match patience {
             // The limit would otherwise be skipped, or lump all callers together.
             _ if limit.key.len() > key.len() => Err(Refused::by_mistake(format_args!(
@@ -154,11 +156,6 @@ impl Admitted {
 /// Makes the compiler treat a function's body as a closure that is called once.
 pub fn call_once<T, F: FnOnce() -> T>(body: F) -> T {
     body()
-}
-
-/// Tells the compiler what an async body returns, which `?` and coercions need to know.
-pub fn returning<T, F: Future<Output = T>>(body: F) -> F {
-    body
 }
 
 /// `Returned(&value).failed()` finds this method for a `Result`, and [`NeverFails`]'s for anything else.

@@ -46,6 +46,8 @@ pub struct Decision {
     /// The concurrency limit in whose line it last stood.
     pub(super) queued_at: Option<u32>,
     has_delay: bool,
+    /// It had a turn, later than its caller could wait.
+    pub(super) is_too_late: bool,
     pub(super) ticket: Option<Box<Ticket>>,
 }
 
@@ -86,6 +88,7 @@ impl Decision {
             waited: 0,
             queued_at: None,
             has_delay: true,
+            is_too_late: false,
             ticket: None,
         }
     }

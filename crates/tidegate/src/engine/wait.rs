@@ -40,10 +40,9 @@ impl Engine {
                 return Ok(self.when_due(decision).await);
             }
             let now = clock.now();
-            match decision
-                .retry_after()
-                .filter(|wait| now.saturating_add(micros(*wait)) <= deadline)
-            {
+            match decision.retry_after().filter(|wait| {
+                !decision.is_too_late && now.saturating_add(micros(*wait)) <= deadline
+            }) {
                 Some(wait) => {
                     // Each refusal may be a strike or a charge, so those are not repeated early.
                     let is_harmless =

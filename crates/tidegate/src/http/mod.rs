@@ -25,4 +25,6 @@ pub(crate) use headers::Labels;
 #[cfg(feature = "tower")]
 pub use layer::{InFlight, RateLimit, RateLimitLayer, ResponseBody, ResponseFuture};
 pub use refusal::error_response;
+#[cfg(feature = "tonic")]
+pub(crate) use refusal::into_grpc;
 pub use request::HttpRequest;

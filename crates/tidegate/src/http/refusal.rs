@@ -140,7 +140,7 @@ fn apply(fallback: &Fallback, response: &mut Response<Bytes>) {
 }
 
 /// A gRPC client would take a bare 429 for an outage.
-fn into_grpc(
+pub(crate) fn into_grpc(
     status: u16,
     message: &str,
     wait: Option<std::time::Duration>,

@@ -38,7 +38,7 @@ pub trait Pace: Stream + Sized {
             unfold((Box::pin(self), limiter, cost), |(mut items, limiter, mut cost)| async move {
                 let item = items.next().await?;
                 let shared: &Limiter = limiter.borrow();
-                shared.wait_however_long(shared.fingerprint(()), cost(&item)).await;
+                shared.wait_however_long(shared.fingerprint(()), cost(&item), false).await;
                 Some((item, (items, limiter, cost)))
             })
             .fuse(),

@@ -18,16 +18,21 @@ use crate::{
     store::memory::Fingerprint,
 };
 
+/// When to come back, for one that fits and is refused only because others are ahead.
+const BEHIND_OTHERS: Micros = 100_000;
+
 /// A wait for a [`Limiter`]. Await it on any runtime, or [block](Self::blocking) on it.
 ///
 /// Callers for one key go in the order in which they began to wait. It is safe to cancel: until it is ready,
-/// nothing has been charged.
+/// nothing has been charged. A cost above the burst is the exception, and waits as a [`Reservation`].
 #[must_use = "a wait does nothing until it is awaited, or `blocking` is called"]
 pub struct Wait<'a> {
     limiter: &'a Limiter,
     key: Fingerprint,
     cost: u64,
     deadline: Micros,
+    /// Not for one that may be left unpolled, which would hold up the line.
+    takes_a_place: bool,
     /// Taken once it has to wait.
     place: Option<Place<'a>>,
     sleep: Option<Sleep>,
@@ -59,6 +64,7 @@ impl Limiter {
             key,
             cost: 1,
             deadline: Micros::MAX,
+            takes_a_place: true,
             place: None,
             sleep: None,
             booked: None,
@@ -67,10 +73,15 @@ impl Limiter {
 
     /// A wait that cannot fail. A cost above the burst is paid in parts, and a rate of zero never ends.
     #[cfg(any(feature = "stream", feature = "macros"))]
-    pub(crate) async fn wait_however_long(&self, key: Fingerprint, mut cost: u64) {
+    pub(crate) async fn wait_however_long(
+        &self,
+        key: Fingerprint,
+        mut cost: u64,
+        takes_a_place: bool,
+    ) {
         while cost > 0 {
             let part = cost.min(self.rule.rule.capacity().max(1));
-            match self.wait_for(key).cost(part).await {
+            match (Wait { takes_a_place, ..self.wait_for(key).cost(part) }).await {
                 Ok(()) => cost -= part,
                 Err(_) => self.clock.sleep_until(self.clock.now() + tidegate_core::SECOND).await,
             }
@@ -110,7 +121,9 @@ impl Wait<'_> {
                 Some(Turn::NotYet { is_head }) => is_head,
                 Some(_) => continue,
                 None => {
-                    !lines.has_anyone_before(key, Rank { is_ordinary: true, arrival: u64::MAX })
+                    !self.takes_a_place
+                        || !lines
+                            .has_anyone_before(key, Rank { is_ordinary: true, arrival: u64::MAX })
                 }
             };
             // A bucket's own queue is left alone where the burst will do, as a debt is hard to take back.
@@ -136,12 +149,15 @@ impl Wait<'_> {
                 }
                 None => 0,
             };
-            let refused =
-                || Poll::Ready(Err(Refused::for_at_least(Some(Duration::from_micros(soonest)))));
+            let refused = || {
+                Poll::Ready(Err(Refused::for_at_least(Some(Duration::from_micros(
+                    if soonest > 0 { soonest } else { BEHIND_OTHERS },
+                )))))
+            };
             if now.saturating_add(soonest.max(1)) > self.deadline {
                 return refused();
             }
-            if self.place.is_none() {
+            if self.place.is_none() && self.takes_a_place {
                 self.place = lines.join(
                     key,
                     Rank { is_ordinary: true, arrival: lines.arrive() },

@@ -81,7 +81,8 @@ impl Limit {
         self
     }
 
-    /// Applies it only where the attribute matches the pattern. Of several calls, all must hold.
+    /// Applies it only where the attribute matches the pattern. Every attribute given must match, and
+    /// a second pattern for one replaces the first.
     pub fn matching(mut self, attribute: &str, pattern: &str) -> Self {
         let selects = self.0.entry("match").or_insert(json!({}));
         let matchers = match selects {

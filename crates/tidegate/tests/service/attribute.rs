@@ -66,6 +66,35 @@ async fn a_fallback_gets_the_same_arguments() {
     assert_eq!(both.await.unwrap(), ["aa", "cached a 1"]);
 }
 
+#[tonic::async_trait]
+trait Orders {
+    async fn own(&self, id: u32) -> Result<usize, tonic::Status>;
+    async fn named(&self, id: u32) -> Result<usize, tonic::Status>;
+}
+
+#[tonic::async_trait]
+impl Orders for Shop {
+    #[rate_limit("1/h", key = id as u64)]
+    async fn own(&self, id: u32) -> Result<usize, tonic::Status> {
+        Ok(self.sold.len() + id as usize)
+    }
+
+    #[rate_limit("1/h", limit = "orders", key = id % 2)]
+    async fn named(&self, id: u32) -> Result<usize, tonic::Status> {
+        Ok(self.sold.len() + id as usize)
+    }
+}
+
+#[tokio::test]
+async fn a_tonic_handler_refuses_in_grpcs_terms() {
+    let shop = Shop { sold: Vec::new() };
+    assert_eq!((shop.own(1).await.unwrap(), shop.named(1).await.unwrap()), (1, 1));
+    for refused in [shop.own(1).await.unwrap_err(), shop.named(3).await.unwrap_err()] {
+        assert_eq!(refused.code(), tonic::Code::ResourceExhausted);
+        assert!(refused.metadata().contains_key("grpc-retry-pushback-ms"));
+    }
+}
+
 #[test]
 fn a_sync_function_blocks_for_its_turn() {
     #[rate_limit("100/s", burst = 1, wait, cost = 2)]
@@ -125,6 +154,7 @@ fn a_named_limit_follows_the_policy() {
         [search("ann", false), search("vip", false), search("vip", false)],
         [Ok(10), Ok(10), Ok(10)]
     );
+    assert!(search("", false).is_ok() && search("", false).is_err());
     assert_eq!(
         search("ann", false),
         Err("refused by the limit `search`; retry after 3600s".into())
@@ -146,4 +176,17 @@ fn a_named_limit_follows_the_policy() {
     assert_eq!((ready(&mut first), ready(&mut second)), (Some(()), None));
     clock.advance(seconds(60));
     assert_eq!(ready(&mut second), Some(()));
+}
+
+#[rate_limit("1/min", limit = "absent")]
+async fn coerced(fails: bool) -> Result<Box<dyn std::fmt::Debug>, Box<dyn std::error::Error>> {
+    if fails {
+        return Err(Box::new(std::fmt::Error));
+    }
+    Ok(Box::new(1u8))
+}
+
+#[test]
+fn a_named_limit_leaves_an_async_functions_coercions_alone() {
+    assert_eq!(format!("{:?}", pollster::block_on(coerced(false)).unwrap()), "1");
 }

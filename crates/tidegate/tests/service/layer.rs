@@ -24,13 +24,19 @@ fn on_a_clock(limits: &str) -> (RateLimitLayer, ManualClock) {
     (RateLimitLayer::new(engine), clock)
 }
 
-/// `/fail` is an error, `/401` that status, and `/dear` reports a cost of 5. The rest stream two frames.
+/// `/fail` is an error, `/grpc` one in its trailers, `/401` that status, and `/dear` reports a cost of 5. The rest stream two frames.
 async fn call(
     layer: &RateLimitLayer,
     request: Request<()>,
 ) -> Result<Response<ResponseBody<Body>>, &'static str> {
     let service = service_fn(async |request: Request<()>| match request.uri().path() {
         "/fail" => Err("failed"),
+        "/grpc" => {
+            let internal =
+                http::HeaderMap::from_iter([("grpc-status".parse().unwrap(), 13.into())]);
+            let body = Body::new(Body::from("a").with_trailers(async { Some(Ok(internal)) }));
+            Ok(Response::builder().header("content-type", "application/grpc").body(body).unwrap())
+        }
         "/401" => Ok(Response::builder().status(401).body(Body::empty()).unwrap()),
         path => {
             let in_flight = request.extensions().get::<InFlight>().filter(|_| path == "/dear");
@@ -125,6 +131,10 @@ async fn the_limits_hear_how_requests_end() {
     for _ in 0..2 {
         assert_eq!(call(&layer, get("/fail")).await.unwrap_err(), "failed");
     }
+    assert_eq!(status(&layer, get("/")).await, 503);
+
+    let (layer, _) = on_a_clock("{name: a, breaker: {min_calls: 1}}");
+    call(&layer, get("/grpc")).await.unwrap().into_body().collect().await.unwrap();
     assert_eq!(status(&layer, get("/")).await, 503);
 
     let (layer, _) = on_a_clock("{name: a, rate: 1/h, count: {status: [401]}}");

@@ -41,13 +41,8 @@ impl Stage {
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("http://{}/", listener.local_addr().unwrap());
         tokio::spawn(axum::serve(listener, app).into_future());
-        let http = reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
-        Self {
-            client: ClientBuilder::new(http).with(polite.clock(&clock)).build(),
-            url,
-            clock,
-            arrivals,
-        }
+        let http = reqwest::Client::builder().no_proxy().tls_certs_only([]);
+        Self { client: polite.clock(&clock).build(http).unwrap(), url, clock, arrivals }
     }
 
     /// Jumps to each alarm, while `work` has nothing else to do.
@@ -113,6 +108,7 @@ async fn an_unsafe_request_is_repeated_only_if_it_did_not_run() {
         (&["504"], 504, 1),
         (&["500"], 500, 1),
         (&["303|location: /done", "429"], 429, 2),
+        (&["303|location: /", "429"], 429, 2),
     ] {
         for method in ["POST", "PUT"] {
             let stage = Stage::with(Polite::new(), answers).await;
@@ -123,6 +119,11 @@ async fn an_unsafe_request_is_repeated_only_if_it_did_not_run() {
             );
         }
     }
+    let mut blind = Stage::with(Polite::new(), &["429"]).await;
+    let http = reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
+    blind.client = ClientBuilder::new(http).with(Polite::new().clock(&blind.clock)).build();
+    assert_eq!(blind.send("POST").await, 429);
+
     let stage = Stage::with(Polite::new(), &["504"]).await;
     let keyed = stage.client.post(&stage.url).header("idempotency-key", "1");
     assert_eq!(stage.run(keyed.send()).await.unwrap().status(), 200);
@@ -170,4 +171,14 @@ async fn retries_stop_at_the_budget_and_a_long_closure_fails_at_once() {
     };
     assert_eq!(error.downcast_ref::<Refused>().unwrap().retry_after(), Some(seconds(3_600)));
     assert_eq!(stage.arrivals(), [0]);
+}
+
+#[tokio::test]
+async fn a_hosts_other_limit_is_not_taken_for_other_clients() {
+    let answers = ["200|ratelimit: \"core\";r=5000;t=600", "200|ratelimit: \"search\";r=29;t=60"];
+    let stage = Stage::with(Polite::new(), &answers).await;
+    for _ in 0..3 {
+        stage.send("GET").await;
+    }
+    assert_eq!(stage.arrivals(), [0; 3]);
 }

@@ -128,10 +128,33 @@ fn an_engine_waits_for_a_window_or_a_queue_within_the_timeout() {
             (Engine::builder(policy).clock(&clock).build().unwrap(), Request::new());
         let wait = |timeout| Box::pin(engine.wait(&request, seconds(timeout)));
         assert!(ready(&mut wait(0)).unwrap().is_ok());
-        assert_eq!(ready(&mut wait(10)).unwrap().unwrap_err().limit(), Some("a"), "{limit}");
+        assert_eq!(ready(&mut wait(59)).unwrap().unwrap_err().limit(), Some("a"), "{limit}");
         let mut patient = wait(60);
         assert!(ready(&mut patient).is_none());
         clock.advance(seconds(60));
         assert!(ready(&mut patient).unwrap().unwrap().delay().is_zero(), "{limit}");
     }
+}
+
+#[test]
+fn an_engines_wait_for_a_permit_ends_at_its_own_timeout() {
+    let clock = ManualClock::default();
+    let policy = "limits: [{name: a, concurrency: 1, max_wait: 30s}]".parse().unwrap();
+    let (engine, request) =
+        (Engine::builder(policy).clock(&clock).build().unwrap(), Request::new());
+    let _holder = engine.check(&request).unwrap();
+    let mut wait = Box::pin(engine.wait(&request, seconds(2)));
+    assert!(ready(&mut wait).is_none());
+    clock.advance(seconds(2));
+    assert_eq!(ready(&mut wait).unwrap().unwrap_err().status(), 503);
+}
+
+#[test]
+fn a_stream_that_nobody_reads_does_not_hold_up_another() {
+    let (limiter, clock) = on_a_clock("1/s", |builder| builder);
+    assert!(limiter.check(()).is_allowed());
+    let [mut left, mut read] = [(); 2].map(|()| stream::iter([1]).paced(&limiter));
+    assert_eq!((ready(&mut left.next()), ready(&mut read.next())), (None, None));
+    clock.advance(seconds(1));
+    assert_eq!(ready(&mut read.next()), Some(Some(1)));
 }

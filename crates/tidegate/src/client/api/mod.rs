@@ -19,6 +19,8 @@ pub use answer::{Answer, RemoteTicket};
 
 /// How long a server that failed is left alone.
 const REST: Duration = Duration::from_secs(1);
+/// Even from a healthy server, as one connection can be dead while others work.
+const LONGEST_QUEUE: Duration = Duration::from_secs(120);
 
 /// Asks a `tidegate serve` for decisions. Clones share their connections.
 ///
@@ -101,7 +103,8 @@ impl Client {
     }
 
     /// How long the server may be silent. Default: 500 ms. A request may be queuing for a permit, so after
-    /// half of this the server's health is asked for, and while it answers that, the wait goes on.
+    /// half of this the server's health is asked for, and while it answers that, the wait goes on,
+    /// for up to two minutes.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }
@@ -123,9 +126,10 @@ impl Client {
             request.attributes().map(|(name, value)| (name.into(), value.into())).collect();
         let body =
             json!({"attributes": attributes, "cost": request.cost, "settle": request.settles});
-        let answered = self.post("v1/check", &body).await.and_then(|(status, text)| {
-            Answer::read(&text, self).ok_or_else(|| failure(status, &text))
-        });
+        let answered =
+            self.post("v1/check", &body, LONGEST_QUEUE).await.and_then(|(status, text)| {
+                Answer::read(&text, self).ok_or_else(|| failure(status, &text))
+            });
         match answered {
             Ok((answer, delay)) => {
                 *self.failed_at.lock() = None;
@@ -143,7 +147,10 @@ impl Client {
                 }
                 Ok(Answer::without_server(self.when_down))
             }
-            Err(error) => Err(error),
+            Err(error) => {
+                *self.failed_at.lock() = None;
+                Err(error)
+            }
         }
     }
 
@@ -159,18 +166,23 @@ impl Client {
 
     /// For the calls that answer nothing but 200.
     async fn report(&self, route: &str, body: &Value) -> Result<(), ClientError> {
-        let (status, text) = self.post(route, body).await?;
+        let (status, text) = self.post(route, body, 4 * self.timeout.min(LONGEST_QUEUE)).await?;
         if status == StatusCode::OK { Ok(()) } else { Err(failure(status, &text)) }
     }
 
-    async fn post(&self, route: &str, body: &Value) -> Result<(StatusCode, String), ClientError> {
+    async fn post(
+        &self,
+        route: &str,
+        body: &Value,
+        longest: Duration,
+    ) -> Result<(StatusCode, String), ClientError> {
         let url = |route| format!("{}{route}", self.base);
         let mut call = self.http.post(url(route)).header(header::CONTENT_TYPE, "application/json");
         if let Some(token) = &self.token {
             call = call.bearer_auth(token);
         }
         let answer = async {
-            let response = call.body(body.to_string()).send().await?;
+            let response = call.timeout(longest).body(body.to_string()).send().await?;
             Ok::<_, reqwest::Error>((response.status(), response.text().await?))
         };
         let falls_silent = pin!(async {

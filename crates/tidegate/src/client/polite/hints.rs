@@ -1,10 +1,15 @@
 //! What a response's headers say about coming back. Any that is malformed is ignored.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
 use http::{HeaderMap, header};
 use sfv::{List, ListEntry, Parser};
 use tidegate_core::{Micros, SECOND};
 
 use crate::clock::unix_micros;
+
+/// After this long, one request finds out whether a longer wait was really meant.
+const LONGEST: Micros = 3_600 * SECOND;
 
 /// Waits count from the response's arrival.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -23,12 +28,16 @@ pub(super) struct Quota {
     pub(super) interval: Option<Micros>,
     /// The most that it holds, if it has said.
     pub(super) burst: Option<u64>,
+    /// Tells it from the host's other limits, as far as the headers do.
+    pub(super) identity: u64,
 }
 
 impl Hints {
     pub(super) fn read(headers: &HeaderMap, now: Micros) -> Self {
         let text = |name: &str| Some(headers.get(name)?.to_str().ok()?.trim());
-        let number = |name: &str| text(name)?.parse::<f64>().ok().filter(|number| *number >= 0.0);
+        let number = |name: &str| {
+            text(name)?.parse::<f64>().ok().filter(|number| (0.0..1e15).contains(number))
+        };
         let date = |name| httpdate::parse_http_date(text(name)?).ok().map(unix_micros);
         if number("age").is_some_and(|age| age > 0.0) {
             return Self::default();
@@ -53,12 +62,21 @@ impl Hints {
                 more_after,
                 interval: None,
                 burst,
+                identity: burst.unwrap_or(0),
             })
         };
 
-        let quota = standard(headers, burst)
-            .or_else(|| ["x-ratelimit", "ratelimit", "x-rate-limit"].into_iter().find_map(older));
-        Self { retry_after, quota }
+        let standings = items(headers, "ratelimit");
+        let quota = match standings.is_empty() {
+            true => ["x-ratelimit", "ratelimit", "x-rate-limit"].into_iter().find_map(older),
+            false => standard(&standings, &items(headers, "ratelimit-policy"), burst),
+        };
+        // `Retry-After` has the last word. A reset may only mean when the limit is whole again.
+        let bounded = |quota: Quota| Quota {
+            more_after: retry_after.unwrap_or(quota.more_after).min(LONGEST),
+            ..quota
+        };
+        Self { retry_after: retry_after.map(|wait| wait.min(LONGEST)), quota: quota.map(bounded) }
     }
 }
 
@@ -78,15 +96,14 @@ fn parameter(item: &sfv::Item, name: &str) -> Option<u64> {
 }
 
 /// From `RateLimit` and `RateLimit-Policy`.
-fn standard(headers: &HeaderMap, burst: Option<u64>) -> Option<Quota> {
-    let policies = items(headers, "ratelimit-policy");
+fn standard(standings: &[sfv::Item], policies: &[sfv::Item], burst: Option<u64>) -> Option<Quota> {
     let quota = |standing: &sfv::Item| {
         let policy = policies.iter().find(|policy| policy.bare_item == standing.bare_item);
         let remaining = parameter(standing, "r")?;
         // A permit comes free when a request ends, and not at a time.
         let unit = policy.and_then(|policy| policy.params.get("qu")?.as_string());
         if unit.is_some_and(|unit| unit.as_str() == "concurrent-requests") {
-            return Some(Quota { remaining: u64::MAX, more_after: 0, interval: None, burst });
+            return None;
         }
         let rate =
             policy.and_then(|policy| Some((parameter(policy, "q")?, parameter(policy, "w")?)));
@@ -99,9 +116,11 @@ fn standard(headers: &HeaderMap, burst: Option<u64>) -> Option<Quota> {
         {
             more_after = more_after.min(interval.saturating_mul(burst.div_ceil(2)));
         }
-        Some(Quota { remaining, more_after, interval, burst })
+        let name = standing.bare_item.as_string().map(|name| name.as_str());
+        let identity = BuildHasherDefault::<DefaultHasher>::default().hash_one(name);
+        Some(Quota { remaining, more_after, interval, burst, identity })
     };
-    items(headers, "ratelimit")
+    standings
         .iter()
         .filter_map(quota)
         .min_by_key(|quota| (quota.remaining, Micros::MAX - quota.more_after))
@@ -133,6 +152,8 @@ mod tests {
             ),
             ("retry-after: Fri, 15 Jan 2027 07:00:00 GMT", Some(0)),
             ("retry-after: -1", None),
+            ("retry-after: inf", None),
+            ("retry-after: 99999999", Some(3_600)),
             ("retry-after: soon", None),
             ("retry-after: 30\nage: 5", None),
         ] {
@@ -152,6 +173,11 @@ mod tests {
             ("x-ratelimit-remaining: 4\nx-ratelimit-reset: 1800000060", Some((4, 60_000))),
             ("x-ratelimit-remaining: 4\nx-ratelimit-reset: 1800000000250", Some((4, 250))),
             ("ratelimit-remaining: 4\nratelimit-reset: 1.5", Some((4, 1_500))),
+            ("x-ratelimit-remaining: 0\nx-ratelimit-reset: 3000\nretry-after: 1", Some((0, 1_000))),
+            (
+                "ratelimit: \"a\";r=0;t=1\nratelimit-policy: \"a\";q=9;qu=\"concurrent-requests\"",
+                None,
+            ),
             ("ratelimit: a;;\nx-ratelimit-remaining: 4", None),
         ] {
             let found = read(lines).quota.map(|quota| (quota.remaining, quota.more_after / 1_000));

@@ -6,6 +6,7 @@ use super::hints::{Hints, Quota};
 
 /// Two answers this close together show how fast others are spending the same quota.
 const BACK_TO_BACK: Micros = 250_000;
+const MOST_OTHERS: u64 = 1_000;
 const FIRST_BACKOFF: Micros = 100_000;
 const LONGEST_BACKOFF: Micros = 30 * SECOND;
 /// In tenths: a retry costs a whole one, and each new request earns two.
@@ -23,6 +24,8 @@ pub(super) struct Host {
     stale_at: Micros,
     /// How much other clients spend for each request of ours.
     others: u64,
+    /// Of the limit that those two are about.
+    identity: u64,
     in_flight: u64,
     sent: u64,
     refusals_in_a_row: u32,
@@ -34,6 +37,7 @@ pub(super) struct Host {
 pub(super) struct Departure {
     at: Micros,
     remaining: Option<u64>,
+    identity: u64,
     /// The count of requests that had been answered.
     answered: u64,
 }
@@ -77,6 +81,7 @@ impl Host {
         let departure = Departure {
             at: now,
             remaining: recent.map(|(left, _)| left),
+            identity: self.identity,
             answered: self.sent - self.in_flight,
         };
         (self.in_flight, self.sent) = (self.in_flight + 1, self.sent + 1);
@@ -127,16 +132,21 @@ impl Host {
     }
 
     fn take_in(&mut self, departure: Departure, quota: Quota, is_refusal: bool, now: Micros) {
-        let Quota { remaining, more_after, interval, burst } = quota;
+        let Quota { remaining, more_after, interval, burst, identity } = quota;
         // What went between two answers, and not to our own requests, went to others.
-        if let Some(before) = departure.remaining.filter(|_| now - departure.at.min(now) <= SECOND)
+        if std::mem::replace(&mut self.identity, identity) != identity
+            || departure.identity != identity
+        {
+            self.others = 0;
+        } else if let Some(before) =
+            departure.remaining.filter(|_| now - departure.at.min(now) <= SECOND)
         {
             let ours = self.sent - departure.answered;
             let spent = before.saturating_sub(remaining).saturating_sub(ours);
-            self.others = spent.max(self.others - self.others.div_ceil(8));
+            self.others = spent.min(MOST_OTHERS).max(self.others - self.others.div_ceil(8));
         } else if is_refusal && self.remaining.is_some() && departure.at >= self.paused_until {
             // We waited as told, and others took what came.
-            self.others = self.others.saturating_mul(2).clamp(1, 1_000);
+            self.others = self.others.saturating_mul(2).clamp(1, MOST_OTHERS);
         } else if !is_refusal
             && remaining >= self.others.min(burst.map_or(u64::MAX, |burst| burst / 2))
         {
@@ -151,7 +161,7 @@ impl Host {
         }
         if remaining <= self.others {
             // Long enough for everybody to have a turn.
-            let round = interval.unwrap_or(0).saturating_mul(self.others);
+            let round = interval.unwrap_or(0).saturating_mul(self.others).min(2 * LONGEST_BACKOFF);
             let round = fastrand::u64(round / 2..=round.saturating_add(round / 2));
             self.paused_until = self.paused_until.max(more_at.max(now.saturating_add(round)));
         }

@@ -3,12 +3,12 @@
 mod hints;
 mod host;
 
-use std::{collections::HashMap, fmt, pin::pin, sync::Arc, time::Duration};
+use std::{cell::Cell, collections::HashMap, fmt, pin::pin, sync::Arc, time::Duration};
 
 use http::Extensions;
 use parking_lot::Mutex;
-use reqwest::{Request, Response};
-use reqwest_middleware::{Error, Middleware, Next, Result};
+use reqwest::{Request, Response, redirect};
+use reqwest_middleware::{ClientBuilder, ClientWithMiddleware, Error, Middleware, Next, Result};
 use tidegate_core::Micros;
 use tokio::sync::Notify;
 
@@ -19,12 +19,13 @@ use host::{Departure, Host, Verdict, backoff};
 /// Past this many, idle hosts are forgotten.
 const MOST_HOSTS: usize = 10_000;
 
+tokio::task_local!(static WAS_REDIRECTED: Cell<bool>);
+
 /// Keeps a reqwest client to the limits that servers announce, and retries what is safe to retry.
 ///
 /// ```
-/// let client = reqwest_middleware::ClientBuilder::new(reqwest::Client::default())
-///     .with(tidegate::client::Polite::new())
-///     .build();
+/// let client = tidegate::client::Polite::new().build(reqwest::Client::builder())?;
+/// # Ok::<(), reqwest::Error>(())
 /// ```
 ///
 /// It reads `Retry-After`, `RateLimit`, `RateLimit-Policy` and `X-RateLimit-*`. When a host refuses, or has
@@ -33,9 +34,12 @@ const MOST_HOSTS: usize = 10_000;
 ///
 /// | Outcome | Sent again |
 /// |---|---|
-/// | 429, or no connection | Any request, since it did not run |
+/// | 429, or no connection | Any request that is known not to have been redirected, since it did not run |
 /// | 502, 503, 504, a timeout, a broken connection, or a 403 with no quota left | `GET`, `HEAD`, `OPTIONS`, `TRACE`, and requests with an `Idempotency-Key` |
-/// | A streamed body; a redirected request that is not one of those | Never |
+/// | A streamed body | Never |
+///
+/// It is an ordinary middleware, but only on a client from [`build`](Self::build) does it see redirects. Added to
+/// another, it cannot know that a refused `POST` did not run, and so does not send it again.
 ///
 /// Retries back off from 100 ms to 30 s, with jitter. Each host has a budget of 100 retries, which new requests
 /// refill at one for every five. When it stops retrying, the caller gets the last response or error.
@@ -48,6 +52,7 @@ pub struct Polite {
     retries: u32,
     max_wait: Duration,
     clock: Clock,
+    sees_redirects: bool,
 }
 
 #[derive(Default)]
@@ -73,6 +78,7 @@ impl Default for Polite {
             retries: 5,
             max_wait: Duration::from_secs(120),
             clock: Clock::default(),
+            sees_redirects: false,
         }
     }
 }
@@ -97,6 +103,18 @@ impl Polite {
     /// Waits on a [`ManualClock`](crate::ManualClock).
     pub fn clock(self, clock: impl Into<Clock>) -> Self {
         Self { clock: clock.into(), ..self }
+    }
+
+    /// A client with this middleware, which follows redirects as reqwest does by default. To add others, use
+    /// `reqwest_middleware::ClientBuilder::from_client`.
+    pub fn build(self, client: reqwest::ClientBuilder) -> reqwest::Result<ClientWithMiddleware> {
+        let noting = redirect::Policy::custom(|attempt| {
+            let _ = WAS_REDIRECTED.try_with(|noted| noted.set(true));
+            redirect::Policy::default().redirect(attempt)
+        });
+        Ok(ClientBuilder::new(client.redirect(noting).build()?)
+            .with(Self { sees_redirects: true, ..self })
+            .build())
     }
 
     fn gate(&self, request: &Request) -> Arc<Gate> {
@@ -148,16 +166,18 @@ impl Middleware for Polite {
             (self.gate(&request), self.clock.now().saturating_add(micros(self.max_wait)));
         let may_run_twice =
             request.method().is_safe() || request.headers().contains_key("idempotency-key");
-        let mut url = request.url().clone();
-        url.set_fragment(None);
+        let origin = request.url().origin();
         gate.host.lock().earn_retries();
         let mut departure = self.turn(&gate, deadline).await?;
         let mut attempt = 0;
         loop {
             let (flight, spare) = (Flight(&gate), request.try_clone());
-            let result = next.clone().run(request, extensions).await;
+            let run = async {
+                (next.clone().run(request, extensions).await, WAS_REDIRECTED.with(Cell::get))
+            };
+            let (result, was_redirected) = WAS_REDIRECTED.scope(Cell::new(false), run).await;
             let now = self.clock.now();
-            let (mut failure, mut is_refusal, last_url) = (None, false, ended_at(&result));
+            let (mut failure, mut is_refusal) = (None, false);
             match &result {
                 Ok(response) => {
                     let hints = Hints::read(response.headers(), now);
@@ -165,11 +185,11 @@ impl Middleware for Polite {
                         || hints.quota.is_some_and(|quota| quota.remaining == 0);
                     (failure, is_refusal) = match response.status().as_u16() {
                         429 => (Some(Failure::DidNotRun), true),
-                        403 | 503 if is_spent => (Some(Failure::MayHaveRun), true),
+                        403 | 502..=504 if is_spent => (Some(Failure::MayHaveRun), true),
                         502..=504 => (Some(Failure::MayHaveRun), false),
                         _ => (None, false),
                     };
-                    if response.url().origin() == url.origin() {
+                    if response.url().origin() == origin {
                         gate.host.lock().hear(departure, hints, is_refusal, now);
                     } else {
                         (failure, is_refusal) = (None, false);
@@ -187,7 +207,7 @@ impl Middleware for Polite {
 
             // After a redirect, what did not run is the second request.
             let did_not_run =
-                failure == Some(Failure::DidNotRun) && last_url.as_ref() == Some(&url);
+                failure == Some(Failure::DidNotRun) && self.sees_redirects && !was_redirected;
             let again_at =
                 if is_refusal { gate.host.lock().closed_until() } else { now + backoff(attempt) };
             let is_worth_it = failure.is_some()
@@ -206,12 +226,6 @@ impl Middleware for Polite {
             attempt += 1;
         }
     }
-}
-
-fn ended_at(result: &Result<Response>) -> Option<reqwest::Url> {
-    let mut url = result.as_ref().map_or_else(Error::url, |response| Some(response.url()))?.clone();
-    url.set_fragment(None);
-    Some(url)
 }
 
 impl fmt::Debug for Polite {

@@ -172,6 +172,8 @@ pub(super) struct Open {
     pub(super) holds: Vec<Hold>,
     pub(super) watches: Vec<Watch>,
     answer: Option<Ending>,
+    /// How long the backend took to begin an answer whose outcome comes only at its end.
+    first_byte: Option<Micros>,
     /// When the backend could begin. `None` while it is the client that is being waited for.
     starts: Option<Micros>,
 }
@@ -194,7 +196,13 @@ impl Ticket {
     ) -> Self {
         Self {
             stores,
-            open: Mutex::new(Open { holds, watches, answer: None, starts: Some(starts) }),
+            open: Mutex::new(Open {
+                holds,
+                watches,
+                answer: None,
+                first_byte: None,
+                starts: Some(starts),
+            }),
         }
     }
 
@@ -216,6 +224,14 @@ impl Ticket {
         open.answer = Some(ending);
         let sample = open.sample(Some(ending), now);
         open.watches.iter_mut().for_each(|watch| watch.hear(sample, &self.stores.reports, now));
+    }
+
+    /// As [`answered`](Self::answered), for a response that may yet turn out to be an error.
+    #[cfg(feature = "tower")]
+    pub(crate) fn answered_for_now(&self, ending: Ending) {
+        let mut open = self.open.lock();
+        (open.answer, open.first_byte) =
+            (Some(ending), Some(open.sample(None, self.stores.clock.now()).latency));
     }
 
     /// Takes the real cost for each limit with `settle_from`, from a response's headers or trailers.
@@ -300,7 +316,13 @@ impl Ticket {
     ) -> impl Future<Output = ()> + Send + use<> {
         let (open, stores) = (std::mem::take(&mut *self.open.lock()), self.stores.clone());
         let sample = if open.starts.is_some() { open.sample(ending, ended) } else { NO_SAMPLE };
-        let Open { holds, watches, .. } = open;
+        let Open { holds, mut watches, first_byte, .. } = open;
+        if let Some(latency) = first_byte {
+            let heard = Sample { latency, failed: ending.and_then(|ending| ending.failed) };
+            watches
+                .iter_mut()
+                .for_each(|watch| watch.hear(heard, &stores.reports, stores.clock.now()));
+        }
         watches
             .into_iter()
             .for_each(|watch| watch.end(sample, &stores.reports, stores.clock.now()));

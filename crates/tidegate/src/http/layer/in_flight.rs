@@ -37,12 +37,17 @@ impl InFlight {
     }
 
     pub(super) fn answered<B>(&self, response: &Response<B>) {
-        let failed = is_grpc_error(response.headers());
-        self.ticket().answered(if failed {
-            Ending::error()
-        } else {
-            Ending::status(response.status().as_u16())
-        });
+        let (headers, status) = (response.headers(), Ending::status(response.status().as_u16()));
+        let is_grpc = || {
+            headers
+                .get(http::header::CONTENT_TYPE)
+                .is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"))
+        };
+        match headers.contains_key("grpc-status") {
+            true if is_grpc_error(headers) => self.ticket().answered(Ending::error()),
+            false if is_grpc() => self.ticket().answered_for_now(status),
+            _ => self.ticket().answered(status),
+        }
         self.read_costs(response.headers());
     }
 

@@ -37,7 +37,9 @@ pub(in crate::engine) struct Admission {
     caller: Arc<Caller>,
     parts: Vec<Part>,
     settles: bool,
-    patience: Option<Micros>,
+    /// The longest that it may wait.
+    patience: Micros,
+    is_too_late: bool,
     arrival: u64,
     began: Micros,
     decided: Micros,
@@ -95,7 +97,8 @@ impl Admission {
             caller,
             parts,
             settles: plan.settles,
-            patience: plan.patience,
+            patience: plan.patience.unwrap_or(Micros::MAX),
+            is_too_late: false,
             arrival,
             began: now,
             decided: now,
@@ -116,17 +119,14 @@ impl Admission {
         let waits_first =
             has_permits && enforced().any(|part| self.loaded.limit(&part.planned).may_delay());
 
-        let mut is_admitted = if waits_first {
+        let is_admitted = if waits_first {
             self.try_alternatives(Phase::Rates).await
+                && self.is_in_time().await
                 && self.wait_out_delay().await
                 && self.take_permits(Phase::Permits, may_queue).await
         } else {
-            self.take_permits(Phase::Everything, may_queue).await
+            self.take_permits(Phase::Everything, may_queue).await && self.is_in_time().await
         };
-
-        if let Some(patience) = self.patience.filter(|_| is_admitted) {
-            is_admitted = self.is_in_time(patience).await;
-        }
 
         let now = self.stores.clock.now();
         watches.append(&mut self.passes);
@@ -144,6 +144,7 @@ impl Admission {
             decision.waited = now - self.began;
         }
         (decision.began, decision.queued_at) = (self.began, self.queued_at);
+        decision.is_too_late = self.is_too_late;
         decision.count();
         if is_admitted {
             // A breaker that is closed has no part in the answer.

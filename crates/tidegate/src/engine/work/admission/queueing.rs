@@ -47,6 +47,7 @@ impl Admission {
     /// Tries, and waits in line for as long as permits are all that it lacks.
     pub(super) async fn take_permits(&mut self, phase: Phase, may_queue: bool) -> bool {
         let (stores, since) = (self.stores.clone(), self.stores.clock.now());
+        let gives_up = self.began.saturating_add(self.patience);
         let mut place: Option<Place<'_>> = None;
         loop {
             if self.try_alternatives(phase).await {
@@ -59,11 +60,11 @@ impl Admission {
                     (
                         Some(&Concurrency { queue, max_wait: Some(wait), .. }),
                         Retry::After(lapse),
-                    ) if now < since + wait => Some(Lack {
+                    ) if now < gives_up.min(since + wait) => Some(Lack {
                         planned: part.planned,
                         rank: self.rank(part),
                         queue: queue.unwrap_or(u64::MAX),
-                        deadline: since + wait,
+                        deadline: gives_up.min(since + wait),
                         lapses: now + lapse,
                     }),
                     _ => None,

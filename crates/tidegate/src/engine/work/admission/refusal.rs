@@ -1,6 +1,6 @@
 //! What follows a refusal: charges given back or made regardless, and strikes.
 
-use tidegate_core::{Micros, Retry};
+use tidegate_core::Retry;
 
 use super::{Admission, Part};
 use crate::{
@@ -15,7 +15,8 @@ use crate::{
 impl Admission {
     /// Refuses an admitted request whose turn comes later than its caller can wait. Says whether it
     /// still stands.
-    pub(super) async fn is_in_time(&mut self, patience: Micros) -> bool {
+    pub(super) async fn is_in_time(&mut self) -> bool {
+        let patience = self.patience;
         let excess = |part: &Part| {
             let delay = part.answer.filter(|_| self.has_a_say(part))?.outcome.delay();
             (delay > patience).then(|| delay - patience)
@@ -24,6 +25,7 @@ impl Admission {
             return true;
         }
         let excesses: Vec<_> = self.parts.iter().map(excess).collect();
+        self.is_too_late = true;
         self.give_back().await;
         for (part, excess) in self.parts.iter_mut().zip(excesses) {
             if let Some((answer, excess)) = part.answer.as_mut().zip(excess) {
