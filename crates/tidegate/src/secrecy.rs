@@ -28,7 +28,8 @@ pub fn is_secret_name(name: &str) -> bool {
         "forwarded",
         "real-ip",
     ];
-    let name = name.to_ascii_lowercase();
+    // `x-original-uri` is no origin.
+    let name = name.to_ascii_lowercase().replace("original", "");
     let has = |words: &[&str]| words.iter().any(|word| name.contains(word));
     let is_sent = ["header.", "query.", "entry."].iter().any(|family| name.starts_with(family));
     // Envoy's name for a constant.
@@ -37,12 +38,13 @@ pub fn is_secret_name(name: &str) -> bool {
 
 /// A long run of letters and digits together, whatever it is called.
 fn looks_random(word: &str) -> bool {
-    let is_long = word.len() >= 20 && !word.contains([' ', '@', ':']);
-    let is_mixed =
-        word.contains(|letter: char| letter.is_ascii_digit()) && word.contains(char::is_alphabetic);
-    is_long && is_mixed && !word.contains('.')
-        || is_long && word.starts_with("eyJ")
-        || word.len() >= 40 && !word.contains([' ', '.'])
+    let is_random = |run: &str| {
+        let is_mixed = run.contains(|letter: char| letter.is_ascii_digit())
+            && run.contains(char::is_alphabetic);
+        run.len() >= 40 || run.len() >= 20 && is_mixed
+    };
+    !word.contains([' ', '@'])
+        && (word.len() >= 20 && word.starts_with("eyJ") || word.split(['.', ':']).any(is_random))
 }
 
 /// A value as it may be shown: whole, or if it may be a credential, its first few characters and a digest.
@@ -53,6 +55,9 @@ pub fn shown(value: &str, is_secret: bool) -> Cow<'_, str> {
         // Enough to tell keys apart on a page.
         let [high, low] = crate::key::digest(value.as_bytes());
         return format!("{start}…{high:02x}{low:02x}").into();
+    }
+    if let Some((before, _)) = value.split_once('?').filter(|(_, query)| query.contains('=')) {
+        return format!("{}?…", shown(before, false)).into();
     }
     let whole = match value.starts_with('/') && value.split('/').any(looks_random) {
         true => value
@@ -76,9 +81,15 @@ mod tests {
 
     #[test]
     fn credentials_are_cut_and_identities_are_not() {
-        for name in
-            ["header.x-api-key", "header.x-custom", "query.k", "cookie.user", "apiToken", "entry.1"]
-        {
+        for name in [
+            "header.x-api-key",
+            "header.x-custom",
+            "query.k",
+            "cookie.user",
+            "apiToken",
+            "entry.1",
+            "header.x-original-uri",
+        ] {
             assert!(is_secret_name(name), "{name}");
         }
         for name in ["ip", "user", "jwt.sub", "header.x-user-id", "path.id", "remote_address"] {
@@ -93,6 +104,11 @@ mod tests {
             assert_eq!(shown(plain, false), plain);
         }
         assert!(shown("k-1", true).starts_with('…') && shown("k-1", true) != shown("k-2", true));
+        assert!(
+            shown("/k/SG.ngeVfQFYQlKU0ufo8x5d1A.TwL2iGABf9DHoTf", false).starts_with("/k/SG.nge…")
+        );
+        assert!(shown("12345:AAHdqTcvCH1vGWJxfSeofS", false).starts_with("12345:…"));
+        assert_eq!(shown("/a.json?k=v", false), "/a.json?…");
         assert!(shown("sk_live_4eC39HqLyjWDarjtT1", false).starts_with("sk_liv…"));
         assert!(shown("/reset/4eC39HqLyjWDarjtT1zdp7dc/go", false).starts_with("/reset/4eC39H…"));
     }

@@ -63,6 +63,9 @@ impl StateArgs {
             Some(_) if uses_redis => {
                 bail!("with --redis the state is in Redis, so leave out --state")
             }
+            Some(path) if path.canonicalize().ok() == policy.canonicalize().ok() => {
+                bail!("--state names the policy itself")
+            }
             Some(path) => StateFile::at(path).map(Some),
             None if uses_redis => Ok(None),
             // A read-only container has no use for a file that nobody asked for.
@@ -243,6 +246,6 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
         keeper.as_ref().map(|keeper| keeper.ask.clone()),
     )?;
     link.iter().for_each(|link| tracing::info!("the dashboard is at {link}"));
-    server.run(Some(policy));
+    server.run(Some(policy), keeper.as_ref());
     Ok(())
 }

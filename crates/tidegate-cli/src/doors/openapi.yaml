@@ -277,6 +277,7 @@ components:
           type: object
           properties: {file: *text, version: *text, description: *maybe_text, reload_error: *maybe_text, failed_reloads: *count}
         memory: {type: object, properties: {keys: *count, bytes: *count, evictions: *count}}
+        failed_saves: *count
         redis:
           type: [object, "null"]
           properties: {trouble: *maybe_text, nodes: *count, errors: *count, p99_ms: &maybe_number {type: [number, "null"]}, local_share: *share}

@@ -33,6 +33,7 @@ pub(crate) use connection::{
 pub(crate) use http::{Door, Http};
 pub(crate) use jwks::fetch_keys_once;
 pub(crate) use machine::process_usage;
+use state_file::Keeper;
 pub(crate) use state_file::{StateFile, Word, create_private, state_folder};
 use workers::Workers;
 pub(crate) use workers::runtime;
@@ -213,7 +214,7 @@ impl Server {
     }
 
     /// Serves until SIGTERM or SIGINT, then drains.
-    pub(crate) fn run(mut self, policy: Option<PolicySource>) {
+    pub(crate) fn run(mut self, policy: Option<PolicySource>, keeper: Option<&Keeper>) {
         let Lifecycle { draining, work } = self.lifecycle;
         self.runtime.block_on(async {
             if let Some(source) = policy {
@@ -229,6 +230,7 @@ impl Server {
             tokio::spawn(upkeep::run(self.engine.clone(), self.monitor.clone()));
 
             self.signals.stop().await;
+            keeper.inspect(|keeper| keeper.announce_stop());
             tracing::info!("draining");
             draining.cancel();
             work.close();

@@ -49,25 +49,40 @@ fn thread_cpu() -> Duration {
 /// A file that no other server has.
 pub(crate) struct StateFile {
     path: PathBuf,
-    /// On a file beside it, as the state itself is replaced with each save.
-    _lock: File,
+    /// On a file beside it, as the state itself is replaced with each save. That file is empty until
+    /// its server begins to stop.
+    lock: File,
 }
 
 impl StateFile {
-    /// `None` if another server has it.
+    /// `None` if another server has it, and is not about to let go.
     fn claim(path: PathBuf) -> anyhow::Result<Option<Self>> {
         // Two names for one file must meet at one lock.
         let path = fs::canonicalize(&path).unwrap_or(path);
         if path.exists() && !path.is_file() {
             bail!("{} is not a file", path.display());
         }
-        let lock = create_private(&path.with_added_extension("lock"));
+        let lock = OpenOptions::new()
+            .append(true)
+            .create(true)
+            .mode(0o600)
+            .open(path.with_added_extension("lock"));
         let lock = lock.with_context(|| format!("cannot write beside {}", path.display()))?;
-        match lock.try_lock() {
-            Ok(()) => Ok(Some(Self { path, _lock: lock })),
-            Err(TryLockError::WouldBlock) => Ok(None),
-            Err(error) => Err(error).with_context(|| format!("cannot lock {}", path.display())),
-        }
+        let locked = match lock.try_lock() {
+            Err(TryLockError::WouldBlock) if lock.metadata()?.len() == 0 => return Ok(None),
+            Err(TryLockError::WouldBlock) => {
+                tracing::info!(
+                    "waiting for the server that is stopping to save {}",
+                    path.display()
+                );
+                lock.lock()
+            }
+            locked => locked.map_err(Into::into),
+        };
+        locked
+            .and_then(|()| lock.set_len(0))
+            .with_context(|| format!("cannot lock {}", path.display()))?;
+        Ok(Some(Self { path, lock }))
     }
 
     pub(crate) fn at(path: &Path) -> anyhow::Result<Self> {
@@ -88,6 +103,11 @@ impl StateFile {
         for nth in 1..=MOST_SERVERS {
             let suffix = if nth == 1 { String::new() } else { format!("-{nth}") };
             if let Some(file) = Self::claim(folder.join(format!("{name}{suffix}.state")))? {
+                if nth > 1 {
+                    tracing::warn!(
+                        "another server of this policy is running, and this one does not share its counters or bans; for that, use --redis"
+                    );
+                }
                 return Ok(file);
             }
         }
@@ -133,11 +153,13 @@ impl StateFile {
         monitor: Arc<Monitor>,
         every: Duration,
     ) -> io::Result<Keeper> {
-        let (ask, asked) = mpsc::channel();
+        let ((ask, asked), lock) = (mpsc::channel(), self.lock.try_clone()?);
         let keep = move || {
             let (mut pause, mut was_empty) = (every, false);
             loop {
-                let word = asked.recv_timeout(pause);
+                // One save answers all who have asked so far.
+                let word =
+                    asked.recv_timeout(pause).map(|first| asked.try_iter().fold(first, Word::max));
                 // With no counters and no news there is nothing to save. With counters, a ticket may have settled.
                 let is_empty = engine.memory_usage().keys == 0;
                 if word != Err(mpsc::RecvTimeoutError::Timeout) || !(is_empty && was_empty) {
@@ -156,12 +178,13 @@ impl StateFile {
         };
         Ok(Keeper {
             ask,
+            lock,
             thread: Some(thread::Builder::new().name("state-file".into()).spawn(keep)?),
         })
     }
 }
 
-#[derive(PartialEq)]
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Word {
     SaveNow,
     Stop,
@@ -170,7 +193,17 @@ pub(crate) enum Word {
 /// Dropping it saves for the last time.
 pub(crate) struct Keeper {
     pub(crate) ask: mpsc::Sender<Word>,
+    lock: File,
     thread: Option<JoinHandle<()>>,
+}
+
+impl Keeper {
+    /// From now on, a new server waits for this file rather than start without it.
+    pub(crate) fn announce_stop(&self) {
+        if let Err(error) = self.lock.set_len(1) {
+            tracing::warn!("cannot mark the state file as about to be free: {error}");
+        }
+    }
 }
 
 impl Drop for Keeper {

@@ -173,8 +173,8 @@ impl Loaded {
     }
 
     /// Forgets what this node itself has counted for a key.
-    pub(super) fn clear_here(&self, limit: u32, key: &[u8], now: Micros) {
-        for planned in self.counters_of(limit, key) {
+    pub(super) fn clear_here(&self, counters: Vec<Planned>, now: Micros) {
+        for planned in counters {
             self.memory.amend(planned.key, self.charge(&planned).rule, Amendment::Clear, now);
         }
     }

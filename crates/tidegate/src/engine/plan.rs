@@ -295,7 +295,14 @@ impl Loaded {
         }
 
         if limit.needs_the_end() && !source.hears_end() {
-            return Ok(Standing::Unheard);
+            let imposed = &self.counters[position as usize].imposed;
+            let ban = |view| {
+                let mut key = Parts::default();
+                self.write_key(limit, view, &mut key).ok()?;
+                imposed.get(&digest(&key.0))?.banned_until
+            };
+            let ban = matching.filter(|_| !imposed.is_empty()).find_map(ban);
+            return Ok(ban.map_or(Standing::Unheard, Standing::Banned));
         }
         let is_ordinary =
             limit.reserve.as_ref().is_some_and(|reserve| !reserve.selects.holds_for_all(views));
@@ -316,7 +323,7 @@ impl Loaded {
                     return Ok(Standing::Banned(until));
                 }
                 if imposed.reset.as_ref().is_some_and(|(_, is_due)| is_due.swap(false, Relaxed)) {
-                    self.clear_here(position, &key.0, now);
+                    self.clear_here(self.counters_of(position, &key.0), now);
                 }
                 (tier, special) = imposed.tier.map_or((tier, special), |tier| (tier, None));
             }

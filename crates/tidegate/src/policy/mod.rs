@@ -48,6 +48,8 @@ pub struct Policy {
     warnings: Vec<String>,
     /// Conditions in words that quote a credential, each with the same cut short.
     secret_wordings: Vec<(String, String)>,
+    /// Each `{name}` in a path pattern that may hold a credential.
+    secret_captures: Arc<[attributes::Capture]>,
     files: Vec<PathBuf>,
     version: u64,
 }

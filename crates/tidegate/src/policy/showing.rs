@@ -44,9 +44,23 @@ impl Attributes {
                 }
                 value => self.show(read.position, value, hides_secrets),
             };
-            Some(format!("{}={shown}", self.name(read)))
+            Some(format!("{}={shown}", self.name(self.source_of(read, view))))
         };
         Some(key.iter().map(part).collect::<Option<Vec<_>>>()?.join(", "))
+    }
+
+    /// Each source in a `from` list has counters of its own, so a key is named after the one it came from.
+    fn source_of<'a>(&'a self, read: &'a Read, view: &View<'_>) -> &'a Read {
+        match &self.list[read.position].derivation {
+            Derivation::Defined { from, table: None, .. }
+                if view.get(read).is_some_and(|found| found.origin != 0) =>
+            {
+                from.iter()
+                    .find(|source| view.get(source).is_some())
+                    .map_or(read, |source| self.source_of(source, view))
+            }
+            _ => read,
+        }
     }
 
     pub(crate) fn address(&self, view: &View<'_>) -> Option<IpAddr> {
@@ -56,21 +70,10 @@ impl Attributes {
 }
 
 impl Policy {
-    /// Cuts short each segment that a key captures under a name like `{token}`.
+    /// Cuts short each segment that a pattern captures under a name like `{token}`.
     pub(crate) fn hide_captured_secrets(&self, view: &View<'_>, path: &mut String) {
-        if !self
-            .attributes
-            .list
-            .iter()
-            .any(|one| one.name.starts_with("path.") && secrecy::is_secret_name(&one.name))
-        {
-            return;
-        }
-        let reads = self.limits.iter().flat_map(|limit| &limit.key);
-        for read in
-            reads.filter(|read| read.capture.is_some() && self.attributes.is_secret(read.position))
-        {
-            if let Some(Value::Text(secret)) = view.get(read).as_ref().map(|found| &found.value) {
+        for capture in self.secret_captures.iter() {
+            if let Some(Value::Text(secret)) = &view.captured(capture) {
                 let is_it = |segment: &str| {
                     percent_encoding::percent_decode_str(segment)
                         .decode_utf8_lossy()

@@ -96,6 +96,37 @@ fn controls_hold_for_their_time_and_over_a_reload() {
     assert!(error.to_string().starts_with("a fixed_window keeps its period"), "{error}");
 }
 
+#[test]
+fn naming_one_client_never_reaches_a_class_of_them() {
+    let (engine, _) = engine(
+        "attributes: {tier: {from: user, table: {ann: paid}, default: free}, who: {from: [team, device]}}
+limits: [{name: each, key: user, rate: 1/h}, {name: tiers, key: tier, rate: 1/h}, {name: whose, key: who, rate: 1/h}]",
+    );
+    let named = |request: Request<'_>| match engine.keys_of(&request) {
+        Ok(keys) => keys.iter().map(CounterKey::shown).collect::<Vec<_>>().join("; "),
+        Err(error) => error.to_string(),
+    };
+    assert_eq!([named(user("ann")), named(user("bob"))], ["user=ann", "user=bob"]);
+    assert_eq!(named(user("ann").only("tiers")), "tier=paid");
+    assert_eq!(named(Request::new().with("tier", "free")), "tier=free");
+    assert!(named(user("bob").only("tiers")).contains("tier=free, which others may share"));
+    assert_eq!(named(Request::new().with("device", "d")), "device=d");
+    assert!(named(Request::new().with("who", "d")).ends_with("name one: team, device"));
+}
+
+#[test]
+fn a_pardon_ends_the_ban_and_gives_nothing_back() {
+    let (engine, _) = engine(
+        "limits: [{name: each, key: user, rate: 3/day, ban: {after: 2, within: 1h, for: 1h}}]",
+    );
+    let ann = key(&engine, user("ann"));
+    assert_eq!(admitted(&engine, &user("ann")), 3);
+    assert!(block_on(engine.look_up(&ann)).unwrap().banned_for.is_some());
+    block_on(engine.pardon(&ann)).unwrap();
+    let standing = block_on(engine.look_up(&ann)).unwrap();
+    assert_eq!((standing.banned_for, standing.used), (None, 3));
+}
+
 const EVERY_KIND: &str = "limits:
   - {name: bucket, key: a, rate: 5/h}
   - {name: calendar, key: b, rate: 5/month, timezone: Asia/Tokyo}

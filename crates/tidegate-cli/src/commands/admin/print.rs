@@ -53,7 +53,15 @@ fn control(control: &Value) -> String {
         _ => {
             let numbers = effect["to"].as_object().into_iter().flatten();
             let numbers: Vec<_> =
-                numbers.map(|(name, value)| format!("{name} {}", text(value))).collect();
+                numbers
+                    .map(|(name, value)| {
+                        if *value == true {
+                            name.clone()
+                        } else {
+                            format!("{name} {}", text(value))
+                        }
+                    })
+                    .collect();
             format!("{limit}: {} gets {}", name(control), numbers.join(", "))
         }
     };
@@ -84,6 +92,13 @@ pub(super) fn status(status: &Value, out: &mut impl Write) -> io::Result<()> {
     if !policy["reload_error"].is_null() {
         writeln!(out, "THE LAST RELOAD FAILED: {}", text(&policy["reload_error"]))?;
     }
+    if status["failed_saves"] != 0 {
+        writeln!(
+            out,
+            "SAVES OF THE STATE FILE HAVE FAILED: {}. The server's log says why.",
+            status["failed_saves"]
+        )?;
+    }
     match redis {
         Value::Null => writeln!(out, "{} keys in memory", status["memory"]["keys"])?,
         _ if redis["trouble"].is_null() => {
@@ -97,7 +112,7 @@ pub(super) fn status(status: &Value, out: &mut impl Write) -> io::Result<()> {
         write!(out, "\n{}: ", text(&limit["name"]))?;
         match limit["has_matched"] == true {
             true => write!(out, "{} allowed, {} {refused}", limit["allowed"], limit["refused"])?,
-            false => write!(out, "has never matched")?,
+            false => write!(out, "has not matched since the server started")?,
         }
         let more = [
             ("missing_key", "had no key"),
@@ -115,7 +130,7 @@ pub(super) fn status(status: &Value, out: &mut impl Write) -> io::Result<()> {
             for key in items(&limit[list]) {
                 // A key that is cut short can be named only by its id.
                 let id = if name(key).contains('…') {
-                    format!("  --key-id {}", text(&key["key_id"]))
+                    format!("  --limit {} --key-id {}", text(&limit["name"]), text(&key["key_id"]))
                 } else {
                     String::new()
                 };

@@ -127,6 +127,6 @@ pub(crate) fn run(args: Args, out: &mut impl Write) -> anyhow::Result<()> {
         };
         writeln!(out, "Watch it all on the dashboard: {link}{hint}")?;
     }
-    server.run(args.policy.map(Into::into));
+    server.run(args.policy.map(Into::into), None);
     Ok(())
 }

@@ -5,10 +5,7 @@ use std::time::Duration;
 use http::StatusCode;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
-use tidegate::{
-    RequestError,
-    operate::{Control, ControlError, CounterKey, Effect},
-};
+use tidegate::operate::{Control, CounterKey, Effect};
 
 use super::{Admin, Failure, status::control_json};
 use crate::{
@@ -70,6 +67,12 @@ impl Admin {
             "lookup" => keys = self.keys(&order)?,
             "reset" => {
                 keys = self.keys(&order)?;
+                keys.retain(|key| order.limit.is_some() || !key.holds_permits());
+                if keys.is_empty() {
+                    return Err("that key holds only permits; to forget them, name the `limit`"
+                        .to_owned()
+                        .into());
+                }
                 for key in &keys {
                     self.engine.reset(key).await?;
                     record(json!({"limit": key.limit(), "key": key.shown(), "key_id": key.id()}))
@@ -116,7 +119,7 @@ impl Admin {
                 {
                     let is_in_jail = self.engine.look_up(&key).await?.banned_for.is_some();
                     if is_in_jail {
-                        self.engine.reset(&key).await?;
+                        self.engine.pardon(&key).await?;
                         record(
                             json!({"limit": key.limit(), "key": key.shown(), "key_id": key.id()}),
                         )
@@ -165,9 +168,7 @@ impl Admin {
                 order.limit.as_ref().map_or("any limit".into(), |limit| format!("`{limit}`")),
                 self.engine.policy().key_names().join("; "),
             ))),
-            Ok(keys) => Ok(keys),
-            Err(RequestError::UnknownLimit(name)) => Err(ControlError::UnknownLimit(name).into()),
-            Err(error) => Err(error.to_string().into()),
+            keys => Ok(keys?),
         }
     }
 

@@ -57,6 +57,8 @@ impl Admin {
             .filter(|_| lists_keys)
             .map(|keys| (keys.heaviest.top(), keys.most_refused.top()));
         let (heaviest, most_refused) = lists.unwrap_or_default();
+        // A request that another limit refuses is in no count of this one's.
+        let has_matched = limit.has_matched() || !heaviest.is_empty();
         let (heaviest, most_refused) =
             tokio::join!(self.hot_json(heaviest), self.hot_json(most_refused));
         let policy = self.engine.policy();
@@ -64,7 +66,7 @@ impl Admin {
             "name": limit.name,
             "summary": policy.summary_of(&limit.name),
             "shadow": limit.is_shadow,
-            "has_matched": limit.has_matched(),
+            "has_matched": has_matched,
             "allowed": limit.allowed + limit.delayed,
             "refused": limit.refused + limit.shadow_refused,
             "missing_key": limit.missing_key,
@@ -113,6 +115,7 @@ impl Admin {
                 "failed_reloads": self.monitor.failed_reloads.load(Relaxed),
             },
             "memory": {"keys": memory.keys, "bytes": memory.bytes, "evictions": memory.evictions},
+            "failed_saves": self.monitor.failed_saves.load(Relaxed),
             "redis": redis,
             "has_backend": self.has_backend,
             "limits": limits,

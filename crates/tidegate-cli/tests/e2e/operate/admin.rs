@@ -50,7 +50,7 @@ async fn the_command_looks_up_resets_overrides_and_bans_and_all_is_audited() {
         ("shadow per-user --for 1h", 0, "per-user is in shadow until", 9),
         ("lift --limit per-user", 0, "Lifted: per-user is in shadow", 0),
         ("status ip=192.0.2.1", 0, "logins: ip=192.0.2.1: banned for", 0),
-        ("unban ip=192.0.2.1", 0, "logins: ip=192.0.2.1: 1 of 1 left", 0),
+        ("unban ip=192.0.2.1", 0, "logins: ip=192.0.2.1: 0 of 1 left", 0),
         ("unban user=ann", 2, "nothing of that kind", 0),
         ("reset usr=ann", 2, "The keys are: ip; team; user", 0),
         ("reset user=ann --limit per-usr", 2, "no limit named `per-usr`", 0),
@@ -145,6 +145,44 @@ async fn actions_reach_every_node_and_outlive_them_on_redis_cluster() {
 }
 
 #[tokio::test]
+async fn an_action_that_failed_never_happens_and_a_lost_ban_is_put_back() {
+    let redis = Redis::start();
+    let server =
+        Server::serving(POLICY, &format!("--redis {} --redis-timeout 300ms", redis.url())).await;
+    let fields = || redis.run::<i64>("HLEN tidegate:{nbd}:controls");
+    assert_eq!(admin(&server, "ban user=ann --for 1h").await.0, 0);
+    redis.run::<()>("FLUSHALL");
+    eventually("the ban and its mark", async || fields() == 2).await;
+
+    redis.freeze(true);
+    assert_eq!(admin(&server, "ban user=bob --for 1h").await.0, 2);
+    redis.freeze(false);
+    eventually("Redis", async || admin(&server, "ban user=eve --for 1h").await.0 == 0).await;
+    assert_eq!(fields(), 3);
+    assert_eq!(
+        (admitted(&server, "user", "ann", 1).await, admitted(&server, "user", "bob", 1).await),
+        (0, 1)
+    );
+}
+
+#[tokio::test]
+async fn permits_are_reset_only_by_name_and_their_ban_holds_at_a_gateway() {
+    let server =
+        Server::serving("limits: [{name: open, key: header.x-user, concurrency: 1}]", "").await;
+    assert!(admin(&server, "reset header.x-user=ann").await.1.contains("only permits"));
+    assert_eq!(admin(&server, "reset header.x-user=ann --limit open").await.0, 0);
+    assert_eq!(admin(&server, "ban header.x-user=ann --for 1h").await.0, 0);
+    for (user, expected) in [("ann", 429), ("bob", 200)] {
+        let asked = server
+            .get("/v1/auth")
+            .header("x-user", user)
+            .header("x-forwarded-uri", "/")
+            .header("x-forwarded-for", "192.0.2.1");
+        assert_eq!(crate::support::status(asked).await, expected);
+    }
+}
+
+#[tokio::test]
 async fn no_credential_is_shown_whole_and_a_key_stays_text() {
     let policy = "
 deny: {header.x-api-key: sesame-denied}
@@ -154,6 +192,7 @@ limits:
   - {name: by-caller, key: caller, rate: 1/h}
   - {name: by-link, match: {path: '/reset/{token}'}, key: path.token, rate: 1/h}
   - {name: by-user, key: user, rate: 1/h}
+  - {name: invites, match: {path: '/invite/{secret}'}, rate: 1/h}
 ";
     let mut server = Server::serving(policy, "--refusal-log stderr").await;
     let mut shown = String::new();
@@ -163,6 +202,7 @@ limits:
         json!({"header.x-api-key": "sesame-plain"}),
         json!({"path": "/a?code=sesame-query"}),
         json!({"path": "/reset/sesame-link"}),
+        json!({"path": "/invite/sesame-invite"}),
         json!({"user": "sesame0123456789abcdefgh"}),
         json!({"user": "line\nbreak\u{1b}[2J"}),
     ] {

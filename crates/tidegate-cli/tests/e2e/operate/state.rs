@@ -6,7 +6,7 @@ use nix::sys::signal::Signal;
 use serde_json::json;
 
 use super::admitted;
-use crate::support::{Folder, Server, eventually};
+use crate::support::{Folder, Server, Wire, eventually};
 
 const POLICY: &str = "limits: [{name: quota, key: user, rate: 3/365day}]";
 
@@ -59,6 +59,22 @@ async fn two_servers_never_share_a_file() {
     )
     .await;
     assert!(second.said.contains(&taken.replace(".state", "-2.state")), "{}", second.said);
+}
+
+#[tokio::test]
+async fn a_server_waits_for_the_file_of_one_that_is_draining() {
+    let mut old = Server::serving(POLICY, "--state-interval 1h --drain-timeout 1s").await;
+    let _unfinished =
+        Wire::send(&old.api, "POST /v1/check HTTP/1.1\r\nhost: a\r\ncontent-length: 9\r\n\r\n{")
+            .await;
+    assert_eq!(admitted(&old, "user", "ann", 5).await, 3);
+    old.signal(Signal::SIGTERM);
+    old.logs("draining").await;
+
+    let (home, policy) = (old.folder.path("state"), old.folder.path("policy.yaml"));
+    let arguments = format!("XDG_STATE_HOME={} serve {}", home.display(), policy.display());
+    let new = Server::start(Folder::with(&[]), &arguments).await;
+    assert_eq!(admitted(&new, "user", "ann", 5).await, 0, "{}", new.said);
 }
 
 #[tokio::test]

@@ -78,6 +78,11 @@ impl Control {
         };
         format!("{kind}:{}:{}", self.key_id, self.limit)
     }
+
+    #[cfg(feature = "redis")]
+    fn record(&self) -> Option<(Vec<u8>, Micros)> {
+        Some((serde_json::to_vec(self).ok()?, self.until))
+    }
 }
 
 /// By id.
@@ -165,18 +170,26 @@ impl Stores {
         }
     }
 
-    /// Takes the fleet's controls from Redis, if they have changed.
+    /// Takes the fleet's controls from Redis if they have changed, or gives them back if it has lost them.
     #[cfg(feature = "redis")]
     pub(in crate::engine) async fn fetch_controls(&self) {
-        if let Some(redis) = &self.redis {
-            let read = |record: Vec<u8>| serde_json::from_slice(&record).ok();
-            redis
-                .fetch_controls(|records| {
-                    self.change_controls(|all| {
-                        *all = records.into_iter().filter_map(read).collect()
-                    })
-                })
-                .await;
+        let Some(redis) = &self.redis else { return };
+        let read = |record: Vec<u8>| serde_json::from_slice(&record).ok();
+        let take = |records: Vec<_>| {
+            self.change_controls(|all| *all = records.into_iter().filter_map(read).collect())
+        };
+        if redis.fetch_controls(take).await == Some(false) {
+            let now = self.clock.now();
+            let lost: Vec<_> = self
+                .loaded
+                .load()
+                .controls
+                .live(now)
+                .map(|control| (control.id(), control.record()))
+                .collect();
+            if !lost.is_empty() && redis.put_controls(lost, now).await.is_ok() {
+                tracing::warn!("Redis had lost the bans, overrides and shadows; they are put back");
+            }
         }
     }
 
@@ -198,11 +211,13 @@ impl Stores {
     async fn set_control(&self, id: String, control: Option<Control>) -> Result<(), ControlError> {
         #[cfg(feature = "redis")]
         if let Some(redis) = &self.redis {
-            let record = control
-                .as_ref()
-                .and_then(|control| Some((serde_json::to_vec(control).ok()?, control.until)));
+            // In case Redis has just lost the others.
+            self.fetch_controls().await;
             redis
-                .put_control(&id, record, self.clock.now())
+                .put_controls(
+                    vec![(id, control.as_ref().and_then(Control::record))],
+                    self.clock.now(),
+                )
                 .await
                 .map_err(|_| ControlError::StoreFailed)?;
             self.fetch_controls().await;

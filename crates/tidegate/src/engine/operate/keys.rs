@@ -6,7 +6,7 @@ use tidegate_core::MAX_TIME;
 
 use super::{ControlError, Effect, Imposed};
 use crate::{
-    Engine, Request, RequestError,
+    Engine,
     engine::{
         Loaded,
         plan::{Planned, Role, first_override},
@@ -29,6 +29,7 @@ pub struct CounterKey {
     /// The override of the policy that it fell under.
     special: Option<usize>,
     pub(super) shown: String,
+    holds_permits: bool,
 }
 
 /// Where a key stands.
@@ -63,6 +64,11 @@ impl CounterKey {
     /// Names it on every node, without its text.
     pub fn id(&self) -> String {
         format!("{:032x}", u128::from_be_bytes(digest(&self.bytes)))
+    }
+
+    /// Whether what it has used is requests in flight, which a [reset](Engine::reset) would lose count of.
+    pub fn holds_permits(&self) -> bool {
+        self.holds_permits
     }
 
     /// Whether it is small enough to keep many of.
@@ -112,6 +118,7 @@ impl Loaded {
             bytes: key.0[..].into(),
             special,
             shown,
+            holds_permits: matches!(limit.kind, Kind::Concurrency(_)),
         })
     }
 
@@ -126,30 +133,6 @@ impl Loaded {
 }
 
 impl Engine {
-    /// The keys that these attributes give, whether or not each limit's `match` holds. With
-    /// [`only`](Request::only), that limit's, and otherwise those of every limit that has a key.
-    pub fn keys_of(&self, request: &Request<'_>) -> Result<Vec<CounterKey>, RequestError> {
-        let (loaded, now) = self.stores.current();
-        let limits = (0..).zip(loaded.policy.written_limits());
-        let positions = match request.only {
-            Some(name) => vec![*loaded.policy.position_of(name)?],
-            None => limits
-                .filter(|(_, limit)| !limit.key.is_empty())
-                .map(|(position, _)| position)
-                .collect(),
-        };
-        loaded.with_views(request, now, |views| {
-            let keys =
-                positions.into_iter().filter_map(|position| loaded.key_of(position, &views[0]));
-            // Requests that lack the key are meant only if no attribute was given at all.
-            keys.filter(|key| {
-                !key.bytes.is_empty()
-                    || request.only.is_some() && request.attributes().next().is_none()
-            })
-            .collect()
-        })
-    }
-
     /// Reads a key's counter, and changes nothing.
     pub async fn look_up(&self, key: &CounterKey) -> Result<KeyStanding, ControlError> {
         let (loaded, now) = self.stores.current();
@@ -211,17 +194,7 @@ impl Engine {
     pub async fn reset(&self, key: &CounterKey) -> Result<(), ControlError> {
         let loaded = arc_swap::Guard::into_inner(self.stores.current().0);
         let position = key.position(&loaded)?;
-        #[cfg(feature = "redis")]
-        if let Some(redis) = &self.stores.redis {
-            for planned in loaded.counters_of(position, &key.bytes) {
-                for home in loaded.homes(&planned) {
-                    if let crate::engine::stores::Home::Redis(id) = home {
-                        redis.delete_counter(id).await.map_err(|_| ControlError::StoreFailed)?;
-                    }
-                }
-            }
-        }
-        loaded.clear_here(position, &key.bytes, self.stores.clock.now());
+        self.clear(&loaded, loaded.counters_of(position, &key.bytes)).await?;
         // The other nodes' own counters are cleared when they next see the key, for as long as those can last.
         let limit = &loaded.policy.limits[position as usize];
         if loaded.nodes.is_some() && limit.sharing.sync == crate::policy::spec::SyncMode::Local {
@@ -233,6 +206,27 @@ impl Engine {
             )
             .await?;
         }
+        Ok(())
+    }
+
+    /// Ends a ban that the limit itself gave a key, and forgets its strikes. What it has used stays used.
+    pub async fn pardon(&self, key: &CounterKey) -> Result<(), ControlError> {
+        let loaded = arc_swap::Guard::into_inner(self.stores.current().0);
+        let mut counters = loaded.counters_of(key.position(&loaded)?, &key.bytes);
+        counters.retain(|counter| matches!(counter.role, Role::Ban | Role::Strikes));
+        self.clear(&loaded, counters).await
+    }
+
+    async fn clear(&self, loaded: &Loaded, counters: Vec<Planned>) -> Result<(), ControlError> {
+        #[cfg(feature = "redis")]
+        if let Some(redis) = &self.stores.redis {
+            for home in counters.iter().flat_map(|planned| loaded.homes(planned)) {
+                if let crate::engine::stores::Home::Redis(id) = home {
+                    redis.delete_counter(id).await.map_err(|_| ControlError::StoreFailed)?;
+                }
+            }
+        }
+        loaded.clear_here(counters, self.stores.clock.now());
         Ok(())
     }
 }

@@ -2,6 +2,7 @@
 
 mod controls;
 mod keys;
+mod naming;
 mod observer;
 mod saving;
 mod stats;

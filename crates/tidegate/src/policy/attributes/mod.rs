@@ -163,7 +163,7 @@ impl View<'_> {
         }
     }
 
-    fn captured(&self, capture: &Capture) -> Option<Value<'_>> {
+    pub(crate) fn captured(&self, capture: &Capture) -> Option<Value<'_>> {
         let path = self.path.as_ref()?;
         let mut patterns = capture.patterns.iter();
         let segment = patterns.find_map(|pattern| pattern.capture(&path.folded, &capture.name))?;

@@ -43,6 +43,15 @@ impl Scope {
         Self(capturing.collect())
     }
 
+    pub(super) fn secret_captures(&self) -> Arc<[Capture]> {
+        let each = self.0.iter().flat_map(|pattern| {
+            let names =
+                pattern.captured_names().filter(|name| crate::secrecy::is_secret_name(name));
+            names.map(|name| Capture { name: name.to_owned(), patterns: vec![pattern.clone()] })
+        });
+        each.collect()
+    }
+
     pub(super) fn capture(&self, name: &str) -> Option<Arc<Capture>> {
         let captures =
             |pattern: &&Pattern| pattern.captured_names().any(|captured| captured == name);

@@ -1,14 +1,20 @@
 #!lua
--- Sets or removes one of the operators' controls, and drops those that have ended.
+-- Sets or removes some of the operators' controls, and drops those that have ended.
 -- KEYS[1] is a hash of controls by id, each after the microsecond at which it ends. Its field "" holds a
 -- mark that is new with every change.
--- ARGV is the id, the control or "" to remove it, its end, the time, and the mark.
+-- ARGV is the time, the mark and a deadline by Redis's clock; then for each control its id, the control or ""
+-- to remove it, and its end.
 
-local key, now = KEYS[1], tonumber(ARGV[4])
-if ARGV[2] == "" then
-  redis.call("HDEL", key, ARGV[1])
-else
-  redis.call("HSET", key, ARGV[1], struct.pack(">I7", tonumber(ARGV[3])) .. ARGV[2])
+local key, now, clock = KEYS[1], tonumber(ARGV[1]), redis.call("TIME")
+if clock[1] * 1000000 + clock[2] > tonumber(ARGV[3]) then
+  return 0
+end
+for nth = 4, #ARGV, 3 do
+  if ARGV[nth + 1] == "" then
+    redis.call("HDEL", key, ARGV[nth])
+  else
+    redis.call("HSET", key, ARGV[nth], struct.pack(">I7", tonumber(ARGV[nth + 2])) .. ARGV[nth + 1])
+  end
 end
 
 local fields, last = redis.call("HGETALL", key), now
@@ -20,5 +26,5 @@ for nth = 1, #fields, 2 do
     last = math.max(last, ends)
   end
 end
-redis.call("HSET", key, "", ARGV[5])
+redis.call("HSET", key, "", ARGV[2])
 return redis.call("PEXPIRE", key, string.format("%d", math.floor((last - now) / 1000) + 60000))
