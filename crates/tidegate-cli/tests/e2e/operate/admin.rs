@@ -145,7 +145,7 @@ async fn actions_reach_every_node_and_outlive_them_on_redis_cluster() {
 }
 
 #[tokio::test]
-async fn an_action_that_failed_never_happens_and_a_lost_ban_is_put_back() {
+async fn an_action_that_failed_never_happens_and_a_lost_ban_is_put_back_on_redis() {
     let redis = Redis::start();
     let server =
         Server::serving(POLICY, &format!("--redis {} --redis-timeout 300ms", redis.url())).await;
@@ -163,6 +163,17 @@ async fn an_action_that_failed_never_happens_and_a_lost_ban_is_put_back() {
         (admitted(&server, "user", "ann", 1).await, admitted(&server, "user", "bob", 1).await),
         (0, 1)
     );
+}
+
+#[tokio::test]
+async fn what_is_left_after_an_override_is_what_is_admitted_on_redis() {
+    let redis = Redis::start();
+    let flags = format!("--redis {} {PATIENT}", redis.url());
+    let server = Server::serving("limits: [{name: each, key: user, rate: 2/h}]", &flags).await;
+    assert_eq!(admitted(&server, "user", "ann", 3).await, 2);
+    let printed = admin(&server, "override user=ann --rate 9/h --for 1h").await.1;
+    assert!(printed.contains("7 of 9 left"), "{printed}");
+    assert_eq!(admitted(&server, "user", "ann", 9).await, 7);
 }
 
 #[tokio::test]

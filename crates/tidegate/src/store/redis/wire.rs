@@ -239,9 +239,15 @@ impl<'a> Answer<'a> {
                     (self.number()?.min(MAX_TIME), (self.number()?, self.number()?));
                 let (_tokens, micros, _burst) = (self.number()?, self.number()?, self.number()?);
                 // After a refund it may still be under an older rule, whose parts mean something else.
-                let is_ours =
-                    matches!(rule.terms(), Terms::Bucket { micros: ours, .. } if ours == micros);
-                (rule.bucket_state(at, if is_ours { missing } else { (missing.0, 0) })?, at)
+                let Terms::Bucket { micros: ours, .. } = rule.terms() else { return None };
+                let parts = match micros == ours {
+                    true => missing.1,
+                    false => (u128::from(missing.1) * u128::from(ours))
+                        .checked_div(micros.into())?
+                        .try_into()
+                        .ok()?,
+                };
+                (rule.bucket_state(at, (missing.0, parts))?, at)
             }
             _ => {
                 let (entries, _total) = (u16::from_be_bytes(self.bytes()?), self.number()?);
