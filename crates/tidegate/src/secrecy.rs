@@ -45,6 +45,7 @@ fn looks_random(word: &str) -> bool {
     };
     !word.contains([' ', '@'])
         && (word.len() >= 20 && word.starts_with("eyJ") || word.split(['.', ':']).any(is_random))
+        || word.len() >= 40 && !word.contains([' ', '.'])
 }
 
 /// A value as it may be shown: whole, or if it may be a credential, its first few characters and a digest.
@@ -108,6 +109,10 @@ mod tests {
             shown("/k/SG.ngeVfQFYQlKU0ufo8x5d1A.TwL2iGABf9DHoTf", false).starts_with("/k/SG.nge…")
         );
         assert!(shown("12345:AAHdqTcvCH1vGWJxfSeofS", false).starts_with("12345:…"));
+        assert!(
+            shown("amqp://svc:Zx9fQ2mLp7Rt4vB8nK1sW6yH3jD5@broker/prod", false)
+                .starts_with("amqp:/…")
+        );
         assert_eq!(shown("/a.json?k=v", false), "/a.json?…");
         assert!(shown("sk_live_4eC39HqLyjWDarjtT1", false).starts_with("sk_liv…"));
         assert!(shown("/reset/4eC39HqLyjWDarjtT1zdp7dc/go", false).starts_with("/reset/4eC39H…"));

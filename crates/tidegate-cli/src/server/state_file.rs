@@ -68,20 +68,27 @@ impl StateFile {
             .mode(0o600)
             .open(path.with_added_extension("lock"));
         let lock = lock.with_context(|| format!("cannot write beside {}", path.display()))?;
-        let locked = match lock.try_lock() {
-            Err(TryLockError::WouldBlock) if lock.metadata()?.len() == 0 => return Ok(None),
-            Err(TryLockError::WouldBlock) => {
-                tracing::info!(
-                    "waiting for the server that is stopping to save {}",
-                    path.display()
-                );
-                lock.lock()
+        // Not a blocking lock: another new server may get the file first, and keep it.
+        let mut has_waited = false;
+        loop {
+            match lock.try_lock() {
+                Ok(()) => break,
+                Err(TryLockError::WouldBlock) if lock.metadata()?.len() == 0 => return Ok(None),
+                Err(TryLockError::WouldBlock) => {
+                    if !std::mem::replace(&mut has_waited, true) {
+                        tracing::info!(
+                            "waiting for the server that is stopping to save {}",
+                            path.display()
+                        );
+                    }
+                    thread::sleep(Duration::from_millis(20));
+                }
+                Err(error) => {
+                    return Err(error).with_context(|| format!("cannot lock {}", path.display()));
+                }
             }
-            locked => locked.map_err(Into::into),
-        };
-        locked
-            .and_then(|()| lock.set_len(0))
-            .with_context(|| format!("cannot lock {}", path.display()))?;
+        }
+        lock.set_len(0)?;
         Ok(Some(Self { path, lock }))
     }
 

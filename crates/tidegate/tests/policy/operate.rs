@@ -111,7 +111,7 @@ limits: [{name: each, key: user, rate: 1/h}, {name: tiers, key: tier, rate: 1/h}
     assert_eq!(named(Request::new().with("tier", "free")), "tier=free");
     assert!(named(user("bob").only("tiers")).contains("tier=free, which others may share"));
     assert_eq!(named(Request::new().with("device", "d")), "device=d");
-    assert!(named(Request::new().with("who", "d")).ends_with("name one: team, device"));
+    assert_eq!(named(Request::new().with("who", "d")), "who=d; device=d");
 }
 
 #[test]

@@ -90,8 +90,9 @@ impl Admin {
                     }
                 };
                 keys = self.keys(&order)?;
-                if effect != Effect::Ban && keys.len() > 1 {
-                    let limits: Vec<_> = keys.iter().map(CounterKey::limit).collect();
+                let mut limits: Vec<_> = keys.iter().map(CounterKey::limit).collect();
+                limits.dedup();
+                if effect != Effect::Ban && limits.len() > 1 {
                     return Err(format!(
                         "name the `limit`, as this is a key of several: {}",
                         limits.join(", ")

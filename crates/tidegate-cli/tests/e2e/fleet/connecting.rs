@@ -34,7 +34,7 @@ async fn on_redis_a_wrong_login_or_url_is_an_error_at_start() {
         (url("", ""), "needs a password"),
         (url(":s3cret-not@", ""), "password is wrong"),
         (url("nobody:s3cret@", ""), "password is wrong"),
-        (url("guest:s3cret@", ""), "no permissions"),
+        (url("guest:s3cret@", ""), "permissions to access"),
         (url(":s3cret@", &format!(",127.0.0.1:{}", redis.port)), "no Cluster node"),
         (url(":s3cret@", "/99"), "database"),
         (url(":s3cret@", " --redis-prefix a{b}"), "prefix"),

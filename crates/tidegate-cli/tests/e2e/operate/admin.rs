@@ -163,6 +163,11 @@ async fn an_action_that_failed_never_happens_and_a_lost_ban_is_put_back_on_redis
         (admitted(&server, "user", "ann", 1).await, admitted(&server, "user", "bob", 1).await),
         (0, 1)
     );
+
+    for user in ["ann", "eve"] {
+        assert_eq!(admin(&server, &format!("unban user={user}")).await.0, 0);
+    }
+    assert!(redis.run::<i64>("TTL tidegate:{nbd}:controls") > 3_000, "it outlasts a lifted ban");
 }
 
 #[tokio::test]

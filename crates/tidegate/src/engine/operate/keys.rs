@@ -122,6 +122,12 @@ impl Loaded {
         })
     }
 
+    fn counts_on_each_node(&self, position: u32) -> bool {
+        self.nodes.is_some()
+            && self.policy.limits[position as usize].sharing.sync
+                == crate::policy::spec::SyncMode::Local
+    }
+
     /// Every counter that a key has in a limit, in any tier.
     pub(in crate::engine) fn counters_of(&self, position: u32, key: &[u8]) -> Vec<Planned> {
         let (mut counters, mut key) = (Vec::new(), Parts(key.into()));
@@ -197,7 +203,7 @@ impl Engine {
         self.clear(&loaded, loaded.counters_of(position, &key.bytes)).await?;
         // The other nodes' own counters are cleared when they next see the key, for as long as those can last.
         let limit = &loaded.policy.limits[position as usize];
-        if loaded.nodes.is_some() && limit.sharing.sync == crate::policy::spec::SyncMode::Local {
+        if loaded.counts_on_each_node(position) {
             let lasts = limit.rules().map(|tier| tier.quota.rate.period()).max().unwrap_or(0);
             self.impose(
                 key,
@@ -209,10 +215,15 @@ impl Engine {
         Ok(())
     }
 
-    /// Ends a ban that the limit itself gave a key, and forgets its strikes. What it has used stays used.
+    /// Ends a ban that the limit itself gave a key, and forgets its strikes. What it has used stays used,
+    /// except under `sync: local`, where only a [reset](Self::reset) reaches the other nodes.
     pub async fn pardon(&self, key: &CounterKey) -> Result<(), ControlError> {
         let loaded = arc_swap::Guard::into_inner(self.stores.current().0);
-        let mut counters = loaded.counters_of(key.position(&loaded)?, &key.bytes);
+        let position = key.position(&loaded)?;
+        if loaded.counts_on_each_node(position) {
+            return self.reset(key).await;
+        }
+        let mut counters = loaded.counters_of(position, &key.bytes);
         counters.retain(|counter| matches!(counter.role, Role::Ban | Role::Strikes));
         self.clear(&loaded, counters).await
     }

@@ -12,8 +12,6 @@ enum Naming {
     Exact,
     /// Others may have the same row.
     ThroughTable,
-    /// Each of these sources has a counter of its own for the value.
-    OneOf(Vec<String>),
     /// It is the key of everyone who lacks one.
     ByDefault,
 }
@@ -24,12 +22,7 @@ fn naming(read: &Read, attributes: &Attributes, view: &View<'_>, given: &Request
         return Naming::Exact;
     };
     if given.values(&attribute.name).next().is_some() {
-        return match (table, from.len()) {
-            (None, 2..) => {
-                Naming::OneOf(from.iter().map(|read| attributes.name(read).to_owned()).collect())
-            }
-            _ => Naming::Exact,
-        };
+        return Naming::Exact;
     }
     let Some((source, found)) = from.iter().find_map(|read| Some((read, view.get(read)?))) else {
         return Naming::ByDefault;
@@ -40,6 +33,25 @@ fn naming(read: &Read, attributes: &Attributes, view: &View<'_>, given: &Request
         Some(_) => Naming::ByDefault,
     };
     own.max(naming(source, attributes, view, given))
+}
+
+/// Each source in a `from` list has its own counter for a value, and the attribute's own name reaches only the
+/// first's. These are the same attributes, once with each of the other sources in that name's place.
+fn by_other_sources<'a>(
+    read: &Read,
+    attributes: &'a Attributes,
+    given: &'a Request<'_>,
+) -> Vec<Request<'a>> {
+    let attribute = &attributes.list[read.position];
+    let Derivation::Defined { from, table: None, .. } = &attribute.derivation else {
+        return Vec::new();
+    };
+    let renamed = |source| {
+        let rename = |name| if name == attribute.name { attributes.name(source) } else { name };
+        given.attributes().map(|(name, value)| (rename(name), value)).collect()
+    };
+    let is_given = given.attributes().any(|(name, _)| name == attribute.name);
+    from.iter().skip(1).filter(|_| is_given).map(renamed).collect()
 }
 
 impl Engine {
@@ -68,18 +80,19 @@ impl Engine {
             for position in positions {
                 let key = loaded.key_of(position, &views[0]);
                 let Some(key) = key.filter(|key| is_bare || !key.bytes.is_empty()) else { continue };
-                let parts = policy.limits[position as usize].key.iter().filter(|_| !key.bytes.is_empty());
+                let limit = &policy.limits[position as usize];
+let parts = limit.key.iter().filter(|_| !key.bytes.is_empty());
                 let worst = parts.map(|read| naming(read, &policy.attributes, &views[0], request)).max();
-                let (limit, shown) = (key.limit(), key.shown());
-                match worst.unwrap_or(Naming::Exact) {
-                    Naming::Exact => keys.push(key),
-                    Naming::ThroughTable if request.only.is_some() => keys.push(key),
-                    Naming::OneOf(sources) => {
-                        advice = Some(format!("in `{limit}` each source has its own counter, so name one: {}", sources.join(", ")));
-                    }
-                    Naming::ThroughTable | Naming::ByDefault => {
-                        advice.get_or_insert(format!("in `{limit}` that is {shown}, which others may share; if you mean them all, name that"));
-                    }
+                if worst > Some(if request.only.is_some() { Naming::ThroughTable } else { Naming::Exact }) {
+                    let (limit, shown) = (key.limit(), key.shown());
+                    advice.get_or_insert(format!("in `{limit}` that is {shown}, which others may share; if you mean them all, name that"));
+                    continue;
+                }
+                keys.push(key);
+                let others = limit.key.iter().flat_map(|read| by_other_sources(read, &policy.attributes, request));
+                // A value that a source cannot have, such as a name for `ip`, has no counter there.
+                for key in others.flat_map(|other| self.keys_of(&other.only(&limit.name))).flatten() {
+                    if !keys.contains(&key) { keys.push(key); }
                 }
             }
         });

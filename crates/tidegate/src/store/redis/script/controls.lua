@@ -27,4 +27,7 @@ for nth = 1, #fields, 2 do
   end
 end
 redis.call("HSET", key, "", ARGV[2])
-return redis.call("PEXPIRE", key, string.format("%d", math.floor((last - now) / 1000) + 60000))
+-- Its life is never shortened. A node that slept through a lifting would take the missing hash for a loss,
+-- and put the control back.
+local life = math.max(redis.call("PTTL", key), math.floor((last - now) / 1000) + 60000)
+return redis.call("PEXPIRE", key, string.format("%d", life))
