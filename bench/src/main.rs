@@ -9,6 +9,7 @@ mod on_redis;
 mod overload;
 mod polite;
 mod process;
+mod replay;
 
 use std::{alloc::System, process::ExitCode};
 
@@ -25,6 +26,7 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("layer", layer::run),
     ("polite", polite::run),
     ("grpc", grpc::run),
+    ("replay", replay::run),
     ("overload", overload::run),
 ];
 

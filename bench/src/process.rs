@@ -34,3 +34,10 @@ pub(crate) fn cpu_micros(program: &Program) -> f64 {
     };
     threads.flatten().filter_map(nanos).sum::<f64>() / 1e3
 }
+
+/// The most memory that it has held, in bytes.
+pub(crate) fn peak_memory(process: u32) -> Option<u64> {
+    let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
+    Some(1_024 * line.split_whitespace().next()?.parse::<u64>().ok()?)
+}

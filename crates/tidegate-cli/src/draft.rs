@@ -61,6 +61,10 @@ pub(crate) struct Limit {
     pub(crate) quota_mode: bool,
     #[serde(skip_serializing_if = "is_false")]
     pub(crate) charge_refused: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) sync: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) headroom: Option<String>,
     #[serde(skip_serializing_if = "is_false")]
     pub(crate) shadow: bool,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -5,10 +5,13 @@ mod doors;
 mod draft;
 mod import;
 mod json_lines;
+mod logs;
 mod monitor;
 mod net;
 mod policy_source;
+mod replay;
 mod server;
+mod simulation;
 
 use std::{io, process::ExitCode};
 
@@ -32,6 +35,12 @@ enum Command {
     Test(test::Args),
     /// Say which limits apply to a request, and why the others do not
     Explain(explain::Args),
+    /// Run access logs through a policy, and report who would have been refused
+    Replay(Box<commands::replay::Args>),
+    /// Print a starting policy, in shadow, from the traffic in access logs
+    Suggest(commands::suggest::Args),
+    /// Print the limits as a Markdown page for the API's own clients
+    Docs(commands::docs::Args),
     /// Look at a running server or fleet, and reset, override or ban a key
     Admin(Box<commands::admin::Args>),
     /// Print a policy that does what the rules of envoyproxy/ratelimit or nginx do
@@ -51,6 +60,9 @@ impl Command {
             Self::Check(args) => check::run(&args, out)?,
             Self::Test(args) => return test::run(&args, out),
             Self::Explain(args) => explain::run(&args, out)?,
+            Self::Replay(args) => return commands::replay::run(&args, out),
+            Self::Suggest(args) => commands::suggest::run(&args, out)?,
+            Self::Docs(args) => commands::docs::run(&args, out)?,
             Self::Admin(args) => commands::admin::run(&args, out)?,
             Self::Import(args) => return commands::import::run(&args, out),
             Self::Schema => writeln!(out, "{}", tidegate::Policy::json_schema())?,

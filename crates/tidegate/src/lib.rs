@@ -85,7 +85,7 @@ pub use {
         Call, CallDecision, Decision, Descriptor, DescriptorStatus, Ending, Engine, EngineBuilder,
         EngineError, Explanation, LimitExplanation, Pending, Signals, Ticket, TicketError,
     },
-    policy::Policy,
+    policy::{Policy, attributes::address::parse_address},
     request::{Request, RequestError, parse_cost},
 };
 
@@ -96,7 +96,7 @@ pub mod operate {
     pub use crate::{
         engine::operate::{
             Control, ControlError, CounterKey, Decided, Description, Effect, KeyStanding,
-            LimitStats, Observer, RedisStats, SavedState, StateError, Stats,
+            LimitPart, LimitStats, Observer, RedisStats, SavedState, StateError, Stats,
         },
         meter::{Counts, Distribution, Timings},
         secrecy::{is_secret_name, shown},

@@ -1,6 +1,6 @@
 //! A request described by its caller.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, net::IpAddr};
 
 use smallvec::SmallVec;
 
@@ -21,6 +21,7 @@ pub struct Request<'a> {
     pub(crate) cost: u64,
     pub(crate) settles: bool,
     pub(crate) only: Option<&'a str>,
+    peer: Option<IpAddr>,
 }
 
 /// A request that cannot be decided. Nothing was charged; over HTTP it is a 400.
@@ -54,7 +55,7 @@ pub enum RequestError {
 
 impl Default for Request<'_> {
     fn default() -> Self {
-        Self { attributes: SmallVec::new(), cost: 1, settles: false, only: None }
+        Self { attributes: SmallVec::new(), cost: 1, settles: false, only: None, peer: None }
     }
 }
 
@@ -87,6 +88,14 @@ impl<'a> Request<'a> {
     #[inline]
     pub fn cost(mut self, cost: u64) -> Self {
         self.cost = cost;
+        self
+    }
+
+    /// Says where it came from. `ip` is then found as it is for HTTP, from `trusted_proxies` and
+    /// `header.x-forwarded-for`.
+    #[inline]
+    pub fn peer(mut self, peer: IpAddr) -> Self {
+        self.peer = Some(peer);
         self
     }
 
@@ -131,7 +140,7 @@ impl Source for Request<'_> {
     }
 
     fn peer(&self) -> Option<Peer> {
-        None
+        self.peer.map(Peer::Client)
     }
 
     fn cost(&self) -> u64 {

@@ -4,10 +4,13 @@ pub(crate) mod admin;
 mod admin_args;
 pub(crate) mod check;
 pub(crate) mod demo;
+pub(crate) mod docs;
 pub(crate) mod explain;
 pub(crate) mod import;
 mod redis_args;
+pub(crate) mod replay;
 pub(crate) mod serve;
+pub(crate) mod suggest;
 pub(crate) mod test;
 
 use std::{path::Path, time::Duration};
@@ -25,10 +28,19 @@ pub(crate) fn report(error: &anyhow::Error) {
     }
 }
 
-fn parse_attribute(text: &str) -> Result<(String, String), &'static str> {
+pub(crate) fn parse_attribute(text: &str) -> Result<(String, String), &'static str> {
     let (name, value) =
         text.split_once('=').ok_or("write an attribute as NAME=VALUE, such as ip=192.0.2.1")?;
     Ok((name.to_owned(), value.to_owned()))
+}
+
+/// A percentage, as a share of one.
+fn parse_percent(text: &str) -> Result<f64, &'static str> {
+    let percent = text.trim().strip_suffix('%').or((text == "0").then_some(text));
+    let percent = percent.and_then(|percent| percent.trim().parse::<f64>().ok());
+    let share =
+        percent.filter(|percent| (0.0..=100.0).contains(percent)).map(|percent| percent / 100.0);
+    share.ok_or("write a percentage from 0% to 100%, such as 0.5%")
 }
 
 /// From a flag, or from the file that another flag names.
@@ -39,12 +51,12 @@ fn read_token(given: Option<String>, file: Option<&Path>) -> anyhow::Result<Opti
     Ok(file.map(read).transpose()?.or(given))
 }
 
-fn counted(count: usize, noun: &str) -> String {
+pub(crate) fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 /// A wait in the units that a file would use.
-fn spoken(wait: Duration) -> String {
+pub(crate) fn spoken(wait: Duration) -> String {
     let millis = crate::doors::whole_millis(wait);
     match millis {
         0 => "0ms".to_owned(),

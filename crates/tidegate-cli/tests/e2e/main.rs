@@ -15,6 +15,7 @@ mod lifecycle;
 mod nginx;
 mod operate;
 mod proxy;
+mod replay;
 mod same_decisions;
 mod support;
 mod tls;

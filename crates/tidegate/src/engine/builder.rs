@@ -1,6 +1,6 @@
 //! Setting up an engine.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use arc_swap::ArcSwap;
 
@@ -46,6 +46,7 @@ pub struct EngineBuilder {
     max_memory: usize,
     clock: Option<Clock>,
     reloads: bool,
+    sweep_every: Option<Duration>,
     observer: Option<Arc<dyn Observer>>,
     saved: Option<SavedState>,
     #[cfg(feature = "redis")]
@@ -59,6 +60,7 @@ impl EngineBuilder {
             max_memory: DEFAULT_MAX_MEMORY,
             clock: None,
             reloads: false,
+            sweep_every: None,
             observer: None,
             saved: None,
             #[cfg(feature = "redis")]
@@ -74,6 +76,12 @@ impl EngineBuilder {
     /// Reads the time from a [`ManualClock`](crate::ManualClock). So will Redis, if there is one.
     pub fn clock(self, clock: impl Into<Clock>) -> Self {
         Self { clock: Some(clock.into()), ..self }
+    }
+
+    /// How often a part of the table is searched for idle counters; by default, ten times a second. Raise it
+    /// for a clock that runs much faster than real time. A table that has to grow drops them in any case.
+    pub fn sweep_every(self, interval: Duration) -> Self {
+        Self { sweep_every: Some(interval), ..self }
     }
 
     /// Follows the file that the policy was [loaded](Policy::load) from, and the files that it names, on a
@@ -114,7 +122,11 @@ impl EngineBuilder {
 
     /// Builds the engine.
     pub fn build(self) -> Result<Engine, EngineError> {
-        let memory = Arc::new(MemoryStore::new(self.max_memory));
+        let memory = MemoryStore::new(self.max_memory);
+        let memory = Arc::new(match self.sweep_every {
+            Some(interval) => memory.sweeping_every(crate::clock::micros(interval)),
+            None => memory,
+        });
         let fresh = || crate::key::digest(random_seed().map(u64::to_le_bytes).as_flattened());
         let seed = self.saved.as_ref().map_or_else(fresh, |saved| saved.seed);
         let clock = self.clock.unwrap_or_default();

@@ -57,7 +57,10 @@ pub(crate) struct Applied {
     /// In a call, the first descriptor to reach this counter.
     pub(crate) descriptor: u16,
     /// It is in `quota_mode`, and another such limit speaks for it.
-    is_set_aside: bool,
+    pub(super) is_set_aside: bool,
+    /// A part of the key's fingerprint.
+    pub(super) counter: u64,
+    pub(super) cost: u64,
     pub(crate) outcome: Outcome,
     /// If its rate is below its full value.
     #[cfg_attr(not(feature = "http"), allow(dead_code))]
@@ -116,27 +119,37 @@ impl Decision {
     /// Takes in a counter's outcome. Those of one limit and descriptor must come together.
     #[inline]
     pub(super) fn record(&mut self, planned: &Planned, mut outcome: Outcome, is_set_aside: bool) {
-        let Planned { limit, tier, role, cut, is_ordinary, descriptor, .. } = *planned;
+        let Planned { limit, tier, role, cut, is_ordinary, descriptor, cost, key, .. } = *planned;
         let own = self.loaded.limit(planned);
+        let moved = if let Role::Gate(moved) = role { Some(moved) } else { None };
+        let counter = key.short();
+        let applied = |outcome| Applied {
+            limit,
+            tier,
+            descriptor,
+            is_set_aside,
+            counter,
+            cost,
+            outcome,
+            moved,
+        };
         if own.shadow {
             let shadowed = self.shadowed.get_or_insert_default();
             match shadowed
                 .last_mut()
                 .filter(|last| (last.limit, last.descriptor) == (limit, descriptor))
             {
-                Some(last) if last.outcome.fits() => last.outcome = outcome,
-                Some(_) => {}
-                None => shadowed.push(Applied {
-                    limit,
-                    tier,
-                    descriptor,
-                    is_set_aside,
-                    outcome,
-                    moved: None,
-                }),
+                Some(last) => {
+                    last.outcome = if last.outcome.fits() { outcome } else { last.outcome };
+                    last.counter = if role == Role::Own { counter } else { last.counter };
+                }
+                None => shadowed.push(applied(outcome)),
             }
             return;
         }
+        // The key's own counter comes after any that belongs to its tier, and names it for all of them.
+        let named = self.applied.last().filter(|last| role == Role::Ban && last.limit == limit);
+        let (counter, cost) = named.map_or((counter, cost), |own| (own.counter, own.cost));
         if role == Role::Ban {
             outcome = outcome.with_amounts(own.tiers[tier as usize].rule.capacity(), 0);
         } else if is_ordinary || cut > 0 {
@@ -148,8 +161,7 @@ impl Decision {
                 outcome.remaining().saturating_sub(planned.keep(own, || most)),
             );
         }
-        let moved = if let Role::Gate(moved) = role { Some(moved) } else { None };
-        self.applied.push(Applied { limit, tier, descriptor, is_set_aside, outcome, moved });
+        self.applied.push(Applied { counter, cost, ..applied(outcome) });
     }
 
     /// Adds it to its limits' figures. A refusal counts only for those that refused.
@@ -225,6 +237,9 @@ impl Decision {
             let capacity = next.outcome.capacity().min(kept.outcome.capacity());
             if same && rank(next) > rank(kept) {
                 (kept.tier, kept.outcome) = (next.tier, next.outcome);
+            }
+            if same {
+                kept.counter = next.counter;
             }
             if same && kept.moved.is_some() {
                 kept.outcome =

@@ -96,7 +96,13 @@ impl Pending {
 
     /// Blocks for Redis, but returns `None` rather than wait in a queue. With a
     /// [`ManualClock`](crate::ManualClock), call it again after each step of time.
+    #[inline]
     pub fn wait_unless_queued(&mut self) -> Option<Decision> {
+        if matches!(self.0, Progress::Ready(_))
+            && let Progress::Ready(decision) = std::mem::replace(&mut self.0, Progress::Taken)
+        {
+            return Some(decision);
+        }
         pollster::block_on(poll_fn(|context| match (Pin::new(&mut *self).poll(context), &self.0) {
             (Poll::Pending, Progress::Working(Working { caller, .. }))
                 if !caller.as_ref().is_some_and(|caller| caller.is_queued.load(SeqCst)) =>

@@ -169,7 +169,7 @@ impl fmt::Display for Tier {
     }
 }
 
-fn spoken(time: Micros) -> impl fmt::Display {
+pub(super) fn spoken(time: Micros) -> impl fmt::Display {
     humantime::format_duration(Duration::from_micros(time))
 }
 

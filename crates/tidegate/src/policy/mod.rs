@@ -2,10 +2,12 @@
 
 pub(crate) mod attributes;
 mod builder;
+mod client_page;
 mod compile;
 mod describe;
 pub(crate) mod limit;
 pub(crate) mod matching;
+mod needs;
 mod showing;
 pub(crate) mod spec;
 
@@ -20,6 +22,7 @@ use crate::document::{Document, LoadError};
 #[cfg(feature = "jwt")]
 pub use attributes::jwt::{JwksError, RemoteKeys};
 pub use builder::{Limit, PolicyBuilder};
+pub use needs::{Input, Needs};
 pub use spec::PolicySpec;
 
 /// A checked policy, ready for an [`Engine`](crate::Engine). `Display` says it in plain words.
@@ -137,6 +140,13 @@ impl Policy {
         self.version
     }
 
+    /// If it has `trusted_proxies`, the attribute in which they pass on their client's address.
+    pub fn forwarding_header(&self) -> Option<&str> {
+        let trust = &self.attributes.trust;
+        trust.proxies.ranges().next()?;
+        Some(trust.client_ip_header.as_deref().unwrap_or("header.x-forwarded-for"))
+    }
+
     /// Whether `ip` is in `trusted_proxies`.
     pub fn trusts_proxy(&self, ip: std::net::IpAddr) -> bool {
         self.attributes.trust.trusts(ip)
@@ -147,6 +157,11 @@ impl Policy {
     pub fn remote_keys(&self) -> Option<RemoteKeys<'_>> {
         self.attributes.verifier.as_ref()?.remote_keys()
     }
+}
+
+/// A request's path as limits match it: without its query, decoded, tidied and in lower case.
+pub fn normal_path(target: &str) -> String {
+    attributes::value::Form::Path.normalise(target.into()).into_owned()
 }
 
 impl FromStr for Policy {

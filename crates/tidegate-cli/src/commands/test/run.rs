@@ -41,22 +41,18 @@ pub(super) fn run(
     if let Some(trouble) = engine.redis_trouble() {
         bail!(trouble);
     }
-    let failures = play(&engine, &clock, start, steps);
-    let deleted = engine.delete_redis_keys();
+    let mut player = Player::new(engine, clock);
+    let failures = play(&mut player, start, steps);
+    let deleted = player.engine().delete_redis_keys();
     failures.and_then(|failures| Ok(deleted.map(|()| failures)?))
 }
 
-fn play(
-    engine: &Engine,
-    clock: &ManualClock,
-    start: SystemTime,
-    steps: Vec<Step>,
-) -> anyhow::Result<Vec<Failure>> {
-    let (mut player, mut sent) = (Player::new(engine, clock), Vec::new());
+fn play(player: &mut Player, start: SystemTime, steps: Vec<Step>) -> anyhow::Result<Vec<Failure>> {
+    let mut sent = Vec::new();
     for (number, step) in (1..).zip(steps) {
-        player.advance_to(step.at.and_then(|at| start.checked_add(at)).or(Some(clock.now())))?;
+        player.advance_to(step.at.and_then(|at| start.checked_add(at)))?;
         match step.action {
-            Action::Reload(policy) => engine.reload(*policy)?,
+            Action::Reload(policy) => player.engine().reload(*policy)?,
             Action::Send(requests) => {
                 player.send(number, &requests)?;
                 sent.push((number, step.offset, requests));

@@ -16,6 +16,7 @@ use crate::draft::{Draft, Fallback, Limit, Value};
 use choice::{Choice, Tests};
 use routes::{MAX_ROUTES, Route};
 use scope::Use;
+pub(crate) use syntax::log_format;
 use syntax::{Directive, all, named};
 use variables::{Part, Variables};
 

@@ -98,6 +98,21 @@ pub(super) fn read(path: &Path) -> anyhow::Result<(Vec<Directive>, Vec<String>)>
     Ok((directives, reader.missing))
 }
 
+/// A log's format, from its `log_format` directive, from that directive's quoted strings, or as it is.
+pub(crate) fn log_format(written: &str) -> anyhow::Result<String> {
+    let (written, mut strings) = (written.trim(), Vec::new());
+    let is_directive = written.starts_with("log_format");
+    if !is_directive && !written.starts_with('\'') {
+        return Ok(written.replace("\\t", "\t"));
+    }
+    let mut words = Words { path: Path::new("--log-format"), rest: written, line: 1 };
+    while let Token::Word(word) = words.next()? {
+        strings.push(word);
+    }
+    let strings = strings.into_iter().skip(if is_directive { 2 } else { 0 });
+    Ok(strings.filter(|string| !string.starts_with("escape=")).collect())
+}
+
 impl Reader {
     fn block(
         &mut self,

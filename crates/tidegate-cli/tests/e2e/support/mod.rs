@@ -1,6 +1,7 @@
 //! Starts servers on free loopback ports, and waits on what they say and not on the clock.
 
 mod backend;
+mod browser;
 mod certificates;
 mod nginx;
 
@@ -20,6 +21,7 @@ use tokio::{
 };
 
 pub(crate) use backend::Backend;
+pub(crate) use browser::Browser;
 pub(crate) use certificates::Authority;
 pub(crate) use nginx::start_nginx;
 

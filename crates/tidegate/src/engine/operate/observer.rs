@@ -50,6 +50,15 @@ impl Decided<'_> {
     }
 }
 
+impl Decision {
+    /// Who made the request that this answers. It takes about a microsecond.
+    pub fn describe(&self, request: &Request<'_>) -> Description {
+        let mut description = Description::default();
+        describe(request, self, |_| true, &mut description);
+        description
+    }
+}
+
 impl Engine {
     /// Shows the [observer](crate::EngineBuilder::observer), if there is one, a decision on this request.
     #[inline]

@@ -9,7 +9,7 @@ use super::{Peer, Source};
 use crate::RequestError;
 
 /// Reads an address however it is spelt: with a port, in brackets, with a zone, or mapped.
-pub(crate) fn parse_address(text: &str) -> Option<IpAddr> {
+pub fn parse_address(text: &str) -> Option<IpAddr> {
     let text = text.trim();
     let ip = text.parse().ok().or_else(|| {
         let socket = text.parse::<SocketAddr>().ok().map(|socket| socket.ip());

@@ -110,9 +110,9 @@ impl Compiler<'_> {
                 crate::secrecy::shown(word, is_secret && word != "present").into_owned()
             });
             let cut = format!("{} is {}", name.value, list_some(cut, " or "));
-            let wording = format!("{} is {}", name.value, list_some(words.into_iter(), " or "));
+            let wording = format!("{} is {}", name.value, list_some(words.iter().cloned(), " or "));
             self.secret_wordings.extend((cut != wording).then(|| (wording.clone(), cut)));
-            Condition { read, test, wording }
+            Condition { read, test, wording, values: words.into() }
         };
         Matcher(spec.0.iter().map(condition).collect())
     }

@@ -3,7 +3,7 @@
 mod index;
 mod pattern;
 
-use std::fmt;
+use std::{fmt, sync::Arc};
 
 use foldhash::HashSet;
 use regex::Regex;
@@ -29,6 +29,8 @@ pub(crate) struct Condition {
     pub(crate) test: Test,
     /// For people: `path is /a or /b`.
     pub(crate) wording: String,
+    /// Each value, as it was written.
+    pub(crate) values: Arc<[String]>,
 }
 
 /// Ways for a value to pass, of which any will do.

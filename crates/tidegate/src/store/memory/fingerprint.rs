@@ -42,6 +42,12 @@ impl Fingerprint {
         Self { order, shard: u32::from(shard) | (order as u32) << 8, check }
     }
 
+    /// Enough to tell keys apart in statistics.
+    #[inline]
+    pub(crate) fn short(self) -> u64 {
+        self.order
+    }
+
     pub(super) fn to_bytes(self) -> [u8; 10] {
         let [a, b, c, d, e, f, g, h] = self.order.to_le_bytes();
         [a, b, c, d, e, f, g, h, self.shard as u8, self.check]

@@ -77,6 +77,7 @@ pub(crate) struct MemoryStore {
     shards: Box<[Padded]>,
     shared: Shared,
     next_sweep: AtomicU64,
+    sweep_every: Micros,
     sweep_cursor: AtomicUsize,
 }
 
@@ -120,8 +121,13 @@ impl MemoryStore {
                 whereabouts: (0..shards).map(|_| Whereabouts::default()).collect(),
             },
             next_sweep: 0.into(),
+            sweep_every: SWEEP_EVERY,
             sweep_cursor: 0.into(),
         }
+    }
+
+    pub(crate) fn sweeping_every(self, sweep_every: Micros) -> Self {
+        Self { sweep_every, ..self }
     }
 
     pub(crate) fn register(&self, rule: &Rule) -> Result<KnownRule, TooManyRates> {
@@ -249,7 +255,11 @@ impl MemoryStore {
 
     #[cold]
     fn sweep(&self, due: Micros, now: Micros) {
-        if self.next_sweep.compare_exchange(due, now + SWEEP_EVERY, Relaxed, Relaxed).is_ok() {
+        if self
+            .next_sweep
+            .compare_exchange(due, now.saturating_add(self.sweep_every), Relaxed, Relaxed)
+            .is_ok()
+        {
             let at = self.sweep_cursor.fetch_add(1, Relaxed) & (self.shards.len() - 1);
             let mut shard = self.lock(at, now);
             shard.sweep(&self.shared);
