@@ -82,7 +82,9 @@ fn replay(folder: &Path, lines: u64) -> (f64, u64) {
         serde_json::from_reader(File::open(folder.join("report")).expect("a file"))
             .expect("a report");
     assert!(
-        report["requests"] == lines && report["skipped_lines"] == 0 && report["refused"] != 0,
+        report["requests"] == lines
+            && report["skipped_lines"] == 0
+            && report["limits"][2]["requests"] == lines,
         "a wrong report"
     );
     (seconds, memory)

@@ -5,6 +5,7 @@ mod doors;
 mod draft;
 mod import;
 mod json_lines;
+mod kubernetes;
 mod logs;
 mod monitor;
 mod net;
@@ -47,7 +48,11 @@ enum Command {
     #[command(subcommand)]
     Import(commands::import::Args),
     /// Print the JSON Schema of a policy file, for editors
-    Schema,
+    Schema {
+        /// Print the RateLimitPolicy resource's definition instead, for `kubectl apply`
+        #[arg(long)]
+        crd: bool,
+    },
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -65,7 +70,8 @@ impl Command {
             Self::Docs(args) => commands::docs::run(&args, out)?,
             Self::Admin(args) => commands::admin::run(&args, out)?,
             Self::Import(args) => return commands::import::run(&args, out),
-            Self::Schema => writeln!(out, "{}", tidegate::Policy::json_schema())?,
+            Self::Schema { crd: true } => write!(out, "{}", kubernetes::definition()?)?,
+            Self::Schema { crd: false } => writeln!(out, "{}", tidegate::Policy::json_schema())?,
             Self::Completions { shell } => {
                 // The generator panics if it cannot write, as when the pipe is closed.
                 let mut script = Vec::new();

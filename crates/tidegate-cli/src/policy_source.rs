@@ -6,7 +6,9 @@ use tidegate::{Policy, document::Document};
 
 use crate::import::envoy;
 
+// The group is what lets `serve` tell whether there is one.
 #[derive(Clone, clap::Args)]
+#[group(args = ["path"])]
 pub(crate) struct PolicySource {
     /// The policy file, YAML or JSON
     #[arg(env = "TIDEGATE_POLICY", value_name = "POLICY")]

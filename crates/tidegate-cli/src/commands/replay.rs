@@ -51,6 +51,7 @@ pub(crate) fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<ExitCode>
     let prints_page = args.html.is_some() && page.is_none();
     ensure!(!(prints_page && args.json), "with --json, --html needs a file");
     page.into_iter().try_for_each(check_is_no_input)?;
+    ensure!(!args.logs.has_a_policy(), "the policy comes first, and then the logs");
     let (new, old) = (load(&args.policy)?, args.against.as_deref().map(load).transpose()?);
     let report = replay(&Logs::open(&args.logs, false)?, &new, old.as_ref(), args.top)?;
 
@@ -66,6 +67,11 @@ pub(crate) fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<ExitCode>
             .with_context(|| format!("cannot write {}", path.display()))?;
     }
 
+    let is_a_gate = args.max_refused.or(args.max_newly_refused).is_some();
+    ensure!(
+        !is_a_gate || report.tries_anything(),
+        "the log exercises no limit that is out of shadow, so its share of refusals says nothing"
+    );
     let (refused, newly_refused) = report.shares();
     let mut code = ExitCode::SUCCESS;
     for (what, share, most) in [

@@ -18,6 +18,7 @@ use crate::{
         proxy::{Proxy, ProxySettings},
     },
     json_lines::JsonLines,
+    kubernetes::KubernetesArgs,
     monitor::{Monitor, RefusalLog},
     net::{OptionalAddress, Origin, ServerTls, parse_listen_address},
     policy_source::PolicySource,
@@ -25,9 +26,10 @@ use crate::{
 };
 
 #[derive(clap::Args)]
+#[command(mut_arg("path", |path| path.required(false).required_unless_present("kubernetes")))]
 pub(crate) struct Args {
     #[command(flatten)]
-    policy: PolicySource,
+    policy: Option<PolicySource>,
     #[command(flatten)]
     server: ServerArgs,
     #[command(flatten)]
@@ -43,6 +45,8 @@ pub(crate) struct Args {
     refusal_log: JsonLines,
     #[command(flatten)]
     state: StateArgs,
+    #[command(flatten)]
+    kubernetes: KubernetesArgs,
 }
 
 #[derive(clap::Args)]
@@ -63,7 +67,11 @@ impl StateArgs {
             Some(_) if uses_redis => {
                 bail!("with --redis the state is in Redis, so leave out --state")
             }
-            Some(path) if path.canonicalize().ok() == policy.canonicalize().ok() => {
+            Some(path)
+                if path
+                    .canonicalize()
+                    .is_ok_and(|path| policy.canonicalize().is_ok_and(|policy| path == policy)) =>
+            {
                 bail!("--state names the policy itself")
             }
             Some(path) => StateFile::at(path).map(Some),
@@ -179,16 +187,21 @@ impl ApiArgs {
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
-    let Args { policy, server: settings, api, proxy, redis, admin, refusal_log, state } = args;
+    let Args { policy, server: settings, api, proxy, redis, admin, refusal_log, state, kubernetes } =
+        args;
     start_log();
     let access = api.access()?;
-    let (first, warnings) = policy.load()?;
+    let (first, warnings) = match &policy {
+        Some(source) => source.load()?,
+        None => ("limits: []".parse()?, Vec::new()),
+    };
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     let monitor = Arc::<Monitor>::default();
     let _refusal_log = RefusalLog::start(monitor.clone(), refusal_log.checked("--refusal-log")?)?;
     let mut engine =
         Engine::builder(first).max_memory(settings.max_memory).observer(monitor.clone());
-    let state_file = state.claim(&policy.path, redis.redis.is_some())?;
+    let named_after = policy.as_ref().map_or(Path::new("/kubernetes"), |source| &source.path);
+    let state_file = state.claim(named_after, redis.redis.is_some())?;
     if let Some(saved) = state_file.as_ref().map(StateFile::read).transpose()?.flatten() {
         engine = engine.restore(saved);
     }
@@ -199,6 +212,9 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     }
     let engine = Arc::new(engine.build()?);
     let mut server = Server::start(&settings, engine.clone(), monitor.clone())?;
+    if kubernetes.kubernetes {
+        server.follow_kubernetes(&kubernetes)?;
+    }
     let keep = |file: StateFile| file.keep(engine.clone(), monitor.clone(), state.state_interval);
     let keeper = state_file.map(keep).transpose()?;
 
@@ -246,6 +262,6 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
         keeper.as_ref().map(|keeper| keeper.ask.clone()),
     )?;
     link.iter().for_each(|link| tracing::info!("the dashboard is at {link}"));
-    server.run(Some(policy), keeper.as_ref());
+    server.run(policy, keeper.as_ref());
     Ok(())
 }

@@ -26,6 +26,8 @@ fn openapi() -> http::Response<bytes::Bytes> {
 fn why_not_ready(engine: &Engine, lifecycle: &Lifecycle) -> Option<&'static str> {
     if lifecycle.draining.is_cancelled() {
         Some("The server is draining.")
+    } else if lifecycle.awaits_resources.load(std::sync::atomic::Ordering::Relaxed) {
+        Some("The policies have not come from Kubernetes yet.")
     } else if engine.policy().remote_keys().is_some_and(|keys| !keys.are_loaded()) {
         Some("The JWKS has not been fetched yet.")
     } else {

@@ -1,6 +1,6 @@
 //! What the fields of nginx, Envoy, Caddy and Traefik mean, and how they make up an entry.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, cell::Cell};
 
 use smallvec::SmallVec;
 use tidegate::parse_address;
@@ -53,6 +53,8 @@ const NAMES: [(Part, &str); 12] = [
 pub(super) struct Wanted<'a> {
     names: &'a [String],
     renamed: &'a [(String, String)],
+    /// For each of those, whether some format or line has had it.
+    are_known: Vec<Cell<bool>>,
     by_start: bool,
     method: Option<usize>,
     path: Option<usize>,
@@ -90,6 +92,7 @@ impl<'a> Wanted<'a> {
         Self {
             names,
             renamed,
+            are_known: vec![Cell::new(false); renamed.len()],
             by_start,
             method: position("method"),
             path: position("path"),
@@ -97,11 +100,24 @@ impl<'a> Wanted<'a> {
         }
     }
 
+    pub(super) fn unknown_field(&self) -> Option<&str> {
+        self.renamed
+            .iter()
+            .zip(&self.are_known)
+            .find(|(_, is_known)| !is_known.get())
+            .map(|((_, field), _)| &**field)
+    }
+
     pub(super) fn meaning(&self, field: &str) -> Meaning {
         let name = field.to_lowercase();
         let is_renamed = |(_, from): &&(String, String)| {
             from.trim_start_matches('$').eq_ignore_ascii_case(field)
         };
+        self.renamed
+            .iter()
+            .zip(&self.are_known)
+            .filter(|(one, _)| is_renamed(one))
+            .for_each(|(_, is_known)| is_known.set(true));
         let renamed = || self.renamed.iter().filter(is_renamed).map(|(attribute, _)| attribute);
         let part_of = |name: &str| {
             let rank = |names: &str| names.split(' ').position(|known| known == name);
@@ -221,7 +237,11 @@ impl<'a> Gatherer<'a> {
             }
             Part::Peer if value.starts_with(b"unix:") => {}
             Part::Peer => {
-                entry.peer = Some(parse_address(&text()).ok_or("its client is not an IP address")?)
+                let text = text();
+                entry.peer = Some(
+                    parse_address(text.rsplit(',').next().unwrap_or_default())
+                        .ok_or("its client is not an IP address")?,
+                )
             }
             Part::Forwarded if self.has(Part::Peer) => {}
             Part::Forwarded => {

@@ -7,16 +7,16 @@ use super::{
     template::Template,
 };
 
-/// Each with the first of its fields that a line may lack. No line fits two of them.
+/// Each with the first of its fields that a line may lack. A line that fits two is the earlier one's.
 const KNOWN: [(&str, &str); 4] = [
-    // Common, combined, and the `main` of nginx's own packages.
-    (
-        r#"$remote_addr $ident $remote_user [$time_local] "$request" $status $bytes "$http_referer" "$http_user_agent" "$http_x_forwarded_for""#,
-        "http_referer",
-    ),
     // Apache's `vhost_combined`.
     (
         r#"$host $remote_addr $ident $remote_user [$time_local] "$request" $status $bytes "$http_referer" "$http_user_agent""#,
+        "http_referer",
+    ),
+    // Common, combined, and the `main` of nginx's own packages.
+    (
+        r#"$remote_addr $ident $remote_user [$time_local] "$request" $status $bytes "$http_referer" "$http_user_agent" "$http_x_forwarded_for""#,
         "http_referer",
     ),
     // Istio's default.
@@ -62,6 +62,18 @@ impl<'a> Formats<'a> {
 
     #[inline]
     pub(super) fn parse(&mut self, line: &[u8], entry: &mut Entry) -> Result<(), Cause> {
+        self.parse_bare(line, entry).or_else(|cause| {
+            // `docker compose logs` puts the service's name first.
+            let after_name = &line[memchr::memchr(b' ', line).unwrap_or(0)..];
+            after_name
+                .trim_ascii_start()
+                .strip_prefix(b"| ")
+                .map_or(Err(cause), |rest| self.parse_bare(rest, entry))
+        })
+    }
+
+    #[inline]
+    fn parse_bare(&mut self, line: &[u8], entry: &mut Entry) -> Result<(), Cause> {
         let Self { templates, json, gatherer } = self;
         if let Some(json) = json.as_mut().filter(|_| line.starts_with(b"{")) {
             gatherer.begin(entry);

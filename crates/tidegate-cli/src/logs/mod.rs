@@ -41,6 +41,15 @@ pub(crate) struct LogArgs {
     fields: Vec<(String, String)>,
 }
 
+impl LogArgs {
+    pub(crate) fn has_a_policy(&self) -> bool {
+        self.logs
+            .iter()
+            .filter_map(|path| path.extension())
+            .any(|end| end == "yaml" || end == "yml")
+    }
+}
+
 pub(crate) struct Logs<'a> {
     args: &'a LogArgs,
     inputs: Vec<Input>,
@@ -127,7 +136,13 @@ impl<'a> Logs<'a> {
     pub(crate) fn open(args: &'a LogArgs, rereads: bool) -> anyhow::Result<Self> {
         let mut named = BTreeSet::new();
         for path in &args.logs {
-            let is_new = named.insert(path.canonicalize().unwrap_or(path.clone()));
+            let whole = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+            // A log that is being rotated may stand beside its own compressed copy.
+            let is_new = named.insert(if whole.extension().is_some_and(|end| end == "gz") {
+                whole.with_extension("")
+            } else {
+                whole
+            });
             ensure!(is_new, "{} is given twice, which would double its traffic", path.display());
         }
         let inputs = args.logs.iter().map(|path| Input::open(path, rereads));
@@ -187,6 +202,9 @@ impl<'a> Logs<'a> {
             }
         }
         ensure!(any, "there are no requests in {}", self.names().join(", "));
+        if let Some(field) = wanted.unknown_field() {
+            bail!("--field: the log has no field named {field}");
+        }
         while let Some(entry) = sorter.pop() {
             visit(&entry)?;
         }

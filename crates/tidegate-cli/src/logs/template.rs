@@ -84,43 +84,36 @@ impl Template {
         let mut rest =
             line.strip_prefix(&*self.start).ok_or("it does not start as the format does")?;
         for (nth, field) in self.fields.iter().enumerate() {
-            let Some((length, after)) = field.end_in(rest) else {
-                if nth + 1 < self.required || nth + 1 == self.required && rest.is_empty() {
+            // Where a line may stop, the value ends at its quote or space, whatever comes after.
+            let may_be_last = nth + 1 >= self.required;
+            let end =
+                if may_be_last { &field.then[..field.then.len().min(1)] } else { &field.then };
+            let length = match field.length_in(rest, end) {
+                Some(length) => length,
+                None if may_be_last && end == b" " && !rest.is_empty() => rest.len(),
+                None if nth >= self.required => break,
+                None => {
                     return Err(format!("it stops fitting the format at ${}", field.name).into());
                 }
-                // The last field of a shorter line has only the quote, if any, after it.
-                let value = match field.then.first() {
-                    Some(b'"') => rest.strip_suffix(b"\"").filter(|value| !value.contains(&b'"')),
-                    _ => rest.split(|byte| *byte == b' ').next(),
-                };
-                return value.map_or(Ok(()), |value| field.give(value, gatherer, entry));
             };
-            field.give(&rest[..length], gatherer, entry)?;
-            rest = &rest[after..];
+            if length < 2 && field.name == "remote_addr" {
+                return Err("its client is not an IP address".into());
+            }
+            if !field.meaning.is_nothing() {
+                gatherer.take(&field.meaning, &unescaped(&rest[..length]), entry)?;
+            }
+            let Some(after) = rest[length..].strip_prefix(&*field.then) else { break };
+            rest = after;
         }
         Ok(())
     }
 }
 
 impl Field {
+    /// How long its value is, if `end` follows it.
     #[inline]
-    fn give(
-        &self,
-        value: &[u8],
-        gatherer: &mut Gatherer<'_>,
-        entry: &mut Entry,
-    ) -> Result<(), Cause> {
-        if self.meaning.is_nothing() {
-            Ok(())
-        } else {
-            gatherer.take(&self.meaning, &unescaped(value), entry)
-        }
-    }
-
-    /// Where its value ends, and where the next begins.
-    #[inline]
-    fn end_in(&self, text: &[u8]) -> Option<(usize, usize)> {
-        let Some(&first) = self.then.first() else { return Some((text.len(), text.len())) };
+    fn length_in(&self, text: &[u8], end: &[u8]) -> Option<usize> {
+        let Some(&first) = end.first() else { return Some(text.len()) };
         let (mut from, mut spaces) = (0, if first == b' ' { self.spaces } else { 0 });
         loop {
             let at = from + memchr::memchr(first, &text[from..])?;
@@ -139,8 +132,8 @@ impl Field {
                 }
                 _ => false,
             };
-            if !is_inside && self.then.iter().eq(text[at..].iter().take(self.then.len())) {
-                return Some((at, at + self.then.len()));
+            if !is_inside && end.iter().eq(text[at..].iter().take(end.len())) {
+                return Some(at);
             }
         }
     }

@@ -38,10 +38,19 @@ pub(crate) struct Monitor {
     /// Until a reload works again.
     pub(crate) reload_error: Mutex<Option<String>>,
     pub(crate) failed_saves: AtomicU64,
+    /// With `--kubernetes`.
+    pub(crate) resources: Mutex<Option<Resources>>,
     /// By the limit's name. Only sampled requests take this lock.
     pub(crate) keys: Mutex<HashMap<String, LimitKeys>>,
     pub(crate) refusals: Mutex<Refusals>,
     pub(crate) history: Mutex<History>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Resources {
+    pub(crate) accepted: usize,
+    pub(crate) rejected: usize,
+    pub(crate) watch_errors: u64,
 }
 
 #[derive(Default)]
@@ -53,6 +62,10 @@ pub(crate) struct LimitKeys {
 }
 
 impl Monitor {
+    pub(crate) fn resources(&self, change: impl FnOnce(&mut Resources)) {
+        change(self.resources.lock().get_or_insert_default());
+    }
+
     pub(crate) fn reloaded(&self, error: Option<String>, is_news: bool) {
         self.failed_reloads.fetch_add((error.is_some() && is_news).into(), Relaxed);
         *self.reload_error.lock() = error;

@@ -24,7 +24,7 @@ pub(super) fn of_limit(
         })
         .collect();
     let cause = if limit.counts_running && !reading.has_durations {
-        Some("the log does not say how long requests took".into())
+        Some("no durations were read from the log; --log-format can place $request_time".into())
     } else if limit.reads_status && !reading.has_statuses {
         Some("the log has no statuses".into())
     } else if stats.allowed + stats.delayed + stats.refused + stats.shadow_refused > 0 {

@@ -39,9 +39,7 @@ pub(crate) fn replay(
     let policies = || [Some(new), old].into_iter().flatten().map(|candidate| &candidate.policy);
     let names: std::collections::BTreeSet<_> = policies().flat_map(Policy::inputs).collect();
     let names = Vec::from_iter(names);
-    if names.iter().any(|name| name == "header.authorization") {
-        policies().filter_map(Policy::remote_keys).try_for_each(crate::server::fetch_keys_once)?;
-    }
+    let mut awaits_token = names.iter().position(|name| name == "header.authorization");
     let by_start = policies().flat_map(Policy::needs).any(|limit| limit.counts_running);
 
     let (mut runs, mut comparison) = (Vec::new(), old.map(|_| Comparison::default()));
@@ -51,6 +49,12 @@ pub(crate) fn replay(
             runs = policies()
                 .map(|policy| Run::new(policy, &names, entry.time))
                 .collect::<Result<_, _>>()?;
+        }
+        // A log without tokens needs no keys, and so no network.
+        if awaits_token.take_if(|at| entry.attribute(*at).is_some()).is_some() {
+            policies()
+                .filter_map(Policy::remote_keys)
+                .try_for_each(crate::server::fetch_keys_once)?;
         }
         let request = entry.request(&names);
         for (run, side) in runs.iter_mut().zip([Side::New, Side::Old]) {

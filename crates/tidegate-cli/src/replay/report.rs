@@ -170,6 +170,11 @@ impl Report {
         }
     }
 
+    /// Whether the log put any limit that is enforced to the test.
+    pub(crate) fn tries_anything(&self) -> bool {
+        self.limits.iter().any(|limit| limit.not_exercised.is_none() && !limit.shadow)
+    }
+
     /// Of all requests: those refused, and those newly refused.
     pub(crate) fn shares(&self) -> (f64, f64) {
         let newly = self.against.as_ref().map_or(0, |against| against.newly_refused.requests);

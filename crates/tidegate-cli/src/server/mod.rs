@@ -10,7 +10,12 @@ mod upkeep;
 mod watch;
 mod workers;
 
-use std::{net::SocketAddr, num::NonZeroUsize, sync::Arc, time::Duration};
+use std::{
+    net::SocketAddr,
+    num::NonZeroUsize,
+    sync::{Arc, atomic::AtomicBool},
+    time::Duration,
+};
 
 use anyhow::Context;
 use tidegate::Engine;
@@ -22,6 +27,7 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
+    kubernetes::KubernetesArgs,
     monitor::Monitor,
     net::{OptionalAddress, ServerTls},
     policy_source::PolicySource,
@@ -33,6 +39,8 @@ pub(crate) use connection::{
 pub(crate) use http::{Door, Http};
 pub(crate) use jwks::fetch_keys_once;
 pub(crate) use machine::process_usage;
+use reload::Target;
+pub(crate) use reload::put_in_force;
 use state_file::Keeper;
 pub(crate) use state_file::{StateFile, Word, create_private, state_folder};
 use workers::Workers;
@@ -73,11 +81,12 @@ pub(crate) fn parse_timeout(text: &str) -> Result<Duration, &'static str> {
     timeout.ok_or("write a time from 1ms to 1year, such as 500ms or 30s")
 }
 
-/// Whether the server is stopping, and the work it has to wait for when it does.
+/// Whether the server is starting or stopping, and the work it has to wait for when it stops.
 #[derive(Clone, Default)]
 pub(crate) struct Lifecycle {
     pub(crate) draining: CancellationToken,
     pub(crate) work: TaskTracker,
+    pub(crate) awaits_resources: Arc<AtomicBool>,
 }
 
 pub(crate) struct Server {
@@ -88,6 +97,8 @@ pub(crate) struct Server {
     engine: Arc<Engine>,
     monitor: Arc<Monitor>,
     certificates: Vec<Arc<ServerTls>>,
+    /// Set if the policy from the file is only a part of what is in force.
+    own_policy: Option<tokio::sync::watch::Sender<Arc<tidegate::Policy>>>,
     signals: Signals,
     idle_timeout: Duration,
     drain_timeout: Duration,
@@ -143,6 +154,7 @@ impl Server {
             engine,
             monitor,
             certificates: Vec::new(),
+            own_policy: None,
             signals,
             idle_timeout: args.idle_timeout,
             drain_timeout: args.drain_timeout,
@@ -159,6 +171,19 @@ impl Server {
 
     pub(crate) fn lifecycle(&self) -> Lifecycle {
         self.lifecycle.clone()
+    }
+
+    /// From when the server runs, joins the cluster's resources to its policy.
+    pub(crate) fn follow_kubernetes(&mut self, args: &KubernetesArgs) -> anyhow::Result<()> {
+        let cluster =
+            self.runtime.block_on(args.cluster(self.lifecycle.awaits_resources.clone()))?;
+        let own = self
+            .own_policy
+            .insert(tokio::sync::watch::Sender::new(self.engine.policy()))
+            .subscribe();
+        self.monitor.resources(|_| {});
+        self.runtime.spawn(cluster.follow(self.engine(), self.monitor(), own));
+        Ok(())
     }
 
     /// Binds a port, with a door of its own for each worker. It answers once the server runs.
@@ -215,10 +240,11 @@ impl Server {
 
     /// Serves until SIGTERM or SIGINT, then drains.
     pub(crate) fn run(mut self, policy: Option<PolicySource>, keeper: Option<&Keeper>) {
-        let Lifecycle { draining, work } = self.lifecycle;
+        let Lifecycle { draining, work, .. } = self.lifecycle;
         self.runtime.block_on(async {
             if let Some(source) = policy {
-                tokio::spawn(reload::follow_policy(self.engine.clone(), self.monitor.clone(), source));
+                let target = self.own_policy.clone().map_or(Target::Engine(self.engine.clone()), Target::Kubernetes);
+                tokio::spawn(reload::follow_policy(target, self.monitor.clone(), source));
             }
             for tls in self.certificates {
                 tokio::spawn(reload::follow_certificate(tls));

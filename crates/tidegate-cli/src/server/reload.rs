@@ -8,12 +8,28 @@ use tokio::task::spawn_blocking;
 use super::{jwks, watch::Watch};
 use crate::{monitor::Monitor, net::ServerTls, policy_source::PolicySource};
 
+/// Where a policy goes when its file has changed.
+pub(super) enum Target {
+    Engine(Arc<Engine>),
+    /// To be joined with the resources.
+    Kubernetes(tokio::sync::watch::Sender<Arc<Policy>>),
+}
+
+impl Target {
+    fn current(&self) -> Arc<Policy> {
+        match self {
+            Self::Engine(engine) => engine.policy(),
+            Self::Kubernetes(own) => own.borrow().clone(),
+        }
+    }
+}
+
 pub(super) async fn follow_policy(
-    engine: Arc<Engine>,
+    target: Target,
     monitor: Arc<Monitor>,
     source: PolicySource,
 ) -> io::Result<()> {
-    let mut watch = Watch::new(engine.policy().files())?;
+    let mut watch = Watch::new(target.current().files())?;
     let mut last_error = None;
     loop {
         let cause = watch.changed().await;
@@ -28,10 +44,10 @@ pub(super) async fn follow_policy(
                 follow(policy.files());
                 let is_news = cause.is_none()
                     || last_error.is_some()
-                    || policy.version() != engine.policy().version();
+                    || policy.version() != target.current().version();
                 if is_news {
                     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-                    install(&engine, policy).await
+                    install(&target, policy).await
                 } else {
                     Ok(())
                 }
@@ -57,22 +73,32 @@ pub(super) async fn follow_policy(
     }
 }
 
-async fn install(engine: &Engine, policy: Policy) -> Result<(), String> {
+async fn install(target: &Target, policy: Policy) -> Result<(), String> {
     // With a new issuer's keys not yet here, every signed-in user would be anonymous for a moment.
-    let current = engine.policy();
+    let current = target.current();
     if let Some(keys) = policy.remote_keys()
         && current.remote_keys().is_none_or(|old| old.url() != keys.url())
     {
         jwks::refresh(keys).await;
     }
 
-    for limit in policy.restarts(&current) {
+    match target {
+        Target::Engine(engine) => {
+            put_in_force(engine, policy).map_err(|error| error.to_string())?
+        }
+        Target::Kubernetes(own) => drop(own.send_replace(policy.into())),
+    }
+    Ok(())
+}
+
+pub(crate) fn put_in_force(engine: &Engine, policy: Policy) -> Result<(), tidegate::EngineError> {
+    for limit in policy.restarts(&engine.policy()) {
         tracing::warn!(
             "the counters of `{limit}` start fresh, as its kind, algorithm, key, window or shards changed"
         );
     }
     let (limits, version) = (policy.limit_names().len(), policy.version());
-    engine.reload(policy).map_err(|error| error.to_string())?;
+    engine.reload(policy)?;
     tracing::info!(limits, version = %format_args!("{version:016x}"), "policy reloaded");
     Ok(())
 }

@@ -25,7 +25,12 @@ fn yaml_blocks() -> Vec<String> {
             .map(|rest| rest.split("```").next().unwrap().to_owned())
             .collect::<Vec<_>>()
     };
-    pages().flat_map(blocks).collect()
+    // What a Kubernetes resource holds is a policy too.
+    let policy = |block: String| match block.starts_with("apiVersion") {
+        true => serde_saphyr::from_str::<Value>(&block).unwrap()["spec"].to_string(),
+        false => block,
+    };
+    pages().flat_map(blocks).map(policy).collect()
 }
 
 fn is_test_file(yaml: &str) -> bool {

@@ -11,6 +11,7 @@ mod examples;
 mod fleet;
 mod gateways;
 mod jwks;
+mod kubernetes;
 mod lifecycle;
 mod nginx;
 mod operate;

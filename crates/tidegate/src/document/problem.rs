@@ -47,9 +47,12 @@ impl Problem {
     /// One line, `file:line:column: message (fix)`, that quotes nothing around the problem.
     pub(crate) fn summary(&self, path: &Path, text: &str) -> String {
         let (line, column) = position(text, self.span.start);
-        let fix = self.fix.as_ref().map(|fix| format!(" ({fix})")).unwrap_or_default();
-        let summary = format!("{}:{line}:{column}: {}{fix}", path.display(), self.message);
-        summary.replace(char::is_control, " ")
+        format!("{}:{line}:{column}: {self}", path.display()).replace(char::is_control, " ")
+    }
+
+    /// Where in the document it starts, in bytes.
+    pub fn offset(&self) -> usize {
+        self.span.start
     }
 
     fn render(&self, path: &Path, text: &str) -> String {
@@ -64,6 +67,13 @@ impl Problem {
     }
 }
 
+impl fmt::Display for Problem {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&self.message)?;
+        self.fix.iter().try_for_each(|fix| write!(out, " ({fix})"))
+    }
+}
+
 /// A file that could not be used.
 ///
 /// `Display` gives one line per problem and is safe to log. [`report`](Self::report) also shows
@@ -73,6 +83,7 @@ impl Problem {
 pub struct LoadError {
     summary: String,
     report: String,
+    problems: Vec<Problem>,
     pub(crate) files: Vec<PathBuf>,
 }
 
@@ -90,17 +101,28 @@ impl LoadError {
             summary: list(Problem::summary, "\n"),
             report: list(Problem::render, "\n\n"),
             files: vec![path.to_owned()],
+            problems: problems.into_iter().take(MOST_SHOWN).collect(),
         }
     }
 
     pub(super) fn unreadable(path: &Path, error: &io::Error) -> Self {
         let summary = format!("cannot read {}: {error}", path.display());
-        Self { report: format!("error: {summary}"), summary, files: vec![path.to_owned()] }
+        Self {
+            report: format!("error: {summary}"),
+            summary,
+            problems: Vec::new(),
+            files: vec![path.to_owned()],
+        }
     }
 
     /// Every problem under its line of the file, for a terminal.
     pub fn report(&self) -> &str {
         &self.report
+    }
+
+    /// The first twenty.
+    pub fn problems(&self) -> &[Problem] {
+        &self.problems
     }
 
     /// The files that were read or tried. A change to one of them may put things right.

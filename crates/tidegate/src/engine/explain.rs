@@ -117,7 +117,8 @@ impl Engine {
             });
         }
 
-        let attributes = policy.attributes.list.iter().enumerate();
+        let attributes =
+            policy.attributes.list.iter().enumerate().filter(|(at, _)| views[0].covers(*at));
         // A captured segment depends on the limit, and is shown with its key.
         let attributes = attributes.filter(|(_, attribute)| !attribute.name.starts_with("path."));
         let attributes = attributes.map(|(position, attribute)| {
@@ -147,6 +148,7 @@ fn ignored(policy: &Policy, request: &Request<'_>, now: Micros) -> Vec<String> {
         attribute.name == given
             || match attribute.derivation {
                 Derivation::Query(_) | Derivation::ExactPath => given == "path",
+                Derivation::Owner => ["host", "domain"].contains(&given),
                 Derivation::Cookie(_) => given == "header.cookie",
                 Derivation::Claim(_) => given == "header.authorization",
                 _ => given == "path" && policy.attributes.reads_path,

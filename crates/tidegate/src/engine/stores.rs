@@ -87,6 +87,7 @@ impl Stores {
         #[cfg(feature = "jwt")]
         if let (Some(new), Some(old)) =
             (&policy.attributes.verifier, &self.loaded.load().policy.attributes.verifier)
+            && !Arc::ptr_eq(new, old)
         {
             new.inherit(old);
         }

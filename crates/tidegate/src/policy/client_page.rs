@@ -13,6 +13,7 @@ use super::{
     describe::spoken,
     limit::{Cost, Count, Kind, Limit},
     matching::{AnyOf, Condition, Matcher},
+    spec::OnMissing,
 };
 use crate::secrecy;
 
@@ -33,7 +34,9 @@ impl Policy {
             || self.written_limits().iter().filter(|limit| !limit.shadow && !limit.is_unlimited);
         let guards_the_service =
             |limit: &&Limit| matches!(limit.kind, Kind::Breaker(_)) || limit.auto_min().is_some();
-        let (mut sections, mut has_hidden) = (String::new(), false);
+        let mut sections = String::new();
+        let mut has_hidden =
+            self.written_limits().iter().any(|limit| !limit.shadow && !limit.replaces.is_empty());
         for limit in enforced().filter(|limit| !guards_the_service(limit)) {
             let (scope, is_whole) = self.shown(&limit.selects);
             has_hidden |= !is_whole;
@@ -73,15 +76,39 @@ impl Policy {
             write!(page, ", except when {except}")?;
         }
         let key: Vec<_> = limit.key.iter().map(|read| self.noun(read)).collect();
+        let may_lack_key = limit.on_missing == OnMissing::Skip
+            && limit.key.iter().any(|read| {
+                !["ip", "method", "path", "host"].contains(&self.attributes.name(read))
+            });
         match key.is_empty() {
             true => write!(page, ". All clients share it.")?,
+            false if may_lack_key => write!(
+                page,
+                ". It is counted for each {}, in requests that give one.",
+                key.join(" and ")
+            )?,
             false => write!(page, ". It is counted for each {}.", key.join(" and "))?,
+        }
+        let replaced = limit.replaces.iter().map(|&at| &self.limits[at as usize]);
+        for other in replaced.filter(|other| !other.shadow && self.shown(&other.selects).1) {
+            write!(page, " It takes the place of {}.", escaped(&other.name))?;
         }
         limit.terms().try_for_each(|sentence| write!(page, " {sentence}"))?;
 
         let mut tiers = Vec::new();
         for special in &limit.overrides {
-            let (when, is_all) = self.shown(&special.selects);
+            // Better numbers for some host or path are one customer's, or a way round the limit.
+            let mut conditions = special.selects.matchers.iter().flat_map(|matcher| &matcher.0);
+            let is_a_tier = conditions
+                .all(|condition| condition.test.any_value || self.is_tier(&condition.read));
+            let is_tighter = special.tier.is_some_and(|tier| {
+                limit.tiers[tier].rule.capacity() < limit.tiers[0].rule.capacity()
+            });
+            let (when, is_all) = if is_a_tier || is_tighter {
+                self.shown(&special.selects)
+            } else {
+                (String::new(), false)
+            };
             is_whole &= is_all;
             let allowance = special.tier.map_or("No limit".into(), |tier| limit.promise(tier));
             tiers.extend((!when.is_empty()).then(|| format!("| When {when} | {allowance} |")));
@@ -111,21 +138,20 @@ impl Policy {
     fn shown_condition(&self, Condition { read, test, values, .. }: &Condition) -> Option<String> {
         let (name, noun) = (self.attributes.name(read), self.noun(read));
         if test.any_value {
-            return self.is_identity(read).then(|| format!("the request has its {noun}"));
+            return self.is_identity(read).then(|| format!("the request gives its {noun}"));
         }
         let is_route = ["method", "path", "exact_path", "host"].contains(&name);
         let is_harmless = |value: &String| {
-            secrecy::shown(value, false) == *value
+            value.split(' ').all(|word| secrecy::shown(word, false) == word)
                 && value.split('/').all(|part| parse_address(part).is_none())
                 && (is_route || !value.contains('@'))
         };
-        // A regular expression is no help to a client, and what it holds cannot be judged.
-        let is_public = (is_route || self.is_tier(read)) && test.regexes.is_empty();
-        let code = |value: &String| {
-            format!("`{}`", value.replace(['`', '\n', '\r'], " ").replace('|', "\\|"))
+        let words = |value: &String| match value.strip_prefix("matched by ") {
+            Some(regex) => format!("matched by {}", code(regex)),
+            None => code(value),
         };
-        (is_public && values.iter().all(is_harmless)).then(|| {
-            format!("the {noun} is {}", values.iter().map(code).collect::<Vec<_>>().join(" or "))
+        ((is_route || self.is_tier(read)) && values.iter().all(is_harmless)).then(|| {
+            format!("the {noun} is {}", values.iter().map(words).collect::<Vec<_>>().join(" or "))
         })
     }
 
@@ -149,11 +175,19 @@ impl Policy {
             "edition",
             "model",
         ];
-        let name = self.attributes.name(read).to_ascii_lowercase();
+        let attribute = &self.attributes.list[read.position];
+        let name = attribute.name.to_ascii_lowercase();
         let mut words = name.split(|letter: char| !letter.is_alphanumeric());
         let is_sent =
             ["header.", "query.", "cookie."].iter().any(|family| name.starts_with(family));
-        words.next_back().is_some_and(|word| TIERS.contains(&word)) && !is_sent
+        // Without a table it has its source's values, whatever it is called.
+        let has_own_values = match &attribute.derivation {
+            Derivation::Defined { from, table: None, .. } => {
+                from.iter().all(|source| self.is_tier(source))
+            }
+            _ => true,
+        };
+        words.next_back().is_some_and(|word| TIERS.contains(&word)) && !is_sent && has_own_values
     }
 
     fn noun(&self, read: &Read) -> String {
@@ -163,14 +197,8 @@ impl Policy {
             "jwt.sub" => "signed-in user".into(),
             name if name.starts_with("cookie.") => "session".into(),
             name if name.contains('.') && secrecy::is_secret_name(name) => "credential".into(),
-            name => escaped(
-                &name
-                    .rsplit('.')
-                    .next()
-                    .unwrap_or(name)
-                    .trim_start_matches("x-")
-                    .replace(['-', '_'], " "),
-            ),
+            name @ ("method" | "path" | "host") => name.into(),
+            name => code(name.rsplit('.').next().unwrap_or(name)),
         }
     }
 }
@@ -213,6 +241,10 @@ impl Limit {
                 }
             }),
             waits.then(|| "A request just over the limit is delayed instead of refused.".into()),
+            self.fallback
+                .as_ref()
+                .and_then(|fallback| fallback.status)
+                .map(|status| format!("Over it, the answer has status {status}.")),
             self.charge_refused.then(|| "Refused requests count too.".into()),
             self.quota_mode
                 .then(|| "Once it is used up, another quota may still admit the request.".into()),
@@ -223,6 +255,10 @@ impl Limit {
         ];
         terms.into_iter().flatten()
     }
+}
+
+fn code(text: &str) -> String {
+    format!("`{}`", text.replace(['`', '\n', '\r'], " ").replace('|', "\\|"))
 }
 
 fn escaped(text: &str) -> String {

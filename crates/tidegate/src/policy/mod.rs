@@ -22,6 +22,7 @@ use crate::document::{Document, LoadError};
 #[cfg(feature = "jwt")]
 pub use attributes::jwt::{JwksError, RemoteKeys};
 pub use builder::{Limit, PolicyBuilder};
+pub use compile::resources::{Resource, ResourceReport};
 pub use needs::{Input, Needs};
 pub use spec::PolicySpec;
 
@@ -52,7 +53,11 @@ pub struct Policy {
     /// Conditions in words that quote a credential, each with the same cut short.
     secret_wordings: Vec<(String, String)>,
     /// Each `{name}` in a path pattern that may hold a credential.
-    secret_captures: Arc<[attributes::Capture]>,
+    secret_captures: Vec<attributes::Capture>,
+    /// `None` if it has no `namespaces`.
+    owners: Option<Arc<attributes::owners::Owners>>,
+    /// What it defines and does not read, but a resource may.
+    unread: Arc<[attributes::Attribute]>,
     files: Vec<PathBuf>,
     version: u64,
 }

@@ -64,7 +64,8 @@ impl Attributes {
     }
 
     pub(crate) fn address(&self, view: &View<'_>) -> Option<IpAddr> {
-        let position = self.list.iter().position(|attribute| attribute.name == "ip")?;
+        let position =
+            (0..self.list.len()).find(|&at| view.covers(at) && self.list[at].name == "ip")?;
         if let Value::Ip(ip) = view.at(position)?.value { Some(ip) } else { None }
     }
 }

@@ -9,6 +9,7 @@ mod index;
 mod operate;
 mod permits;
 mod racing;
+mod resources;
 
 use std::time::{Duration, SystemTime};
 

@@ -246,6 +246,13 @@ impl Admin {
             "0 while the policy's file is not the one in force.",
             u8::from(monitor.reload_error.lock().is_none()),
         );
+        if let Some(resources) = *monitor.resources.lock() {
+            let counts = [(true, resources.accepted), (false, resources.rejected)];
+            let series = counts.map(|(is_accepted, count)| (label("accepted", is_accepted), count));
+            page.family("tidegate_kubernetes_resources", "RateLimitPolicy resources.", series);
+            let help = "Tries to list or watch them that failed.";
+            page.one("tidegate_kubernetes_errors_total", help, resources.watch_errors);
+        }
         page.family(
             "tidegate_build_info",
             "The release.",

@@ -49,6 +49,7 @@ async fn the_page_for_clients_has_the_tiers_and_nothing_private() {
 attributes:
   user: {from: header.x-api-key, table: {PRIVATE-1: PRIVATE-2}}
   tier: {from: user, table: {PRIVATE-2: paid}, default: free}
+  level: {from: header.x-internal}
 deny: {ip: 203.0.113.0/24}
 allow: {header.x-bypass: PRIVATE-3}
 limits:
@@ -56,7 +57,8 @@ limits:
   - name: per-user
     key: user
     rate: 300/min
-    overrides: [{match: {user: PRIVATE-2}, rate: 7777/min}, {match: {tier: paid}, rate: 3000/min}]
+    overrides: [{match: {user: PRIVATE-2}, rate: 7777/min}, {match: [{level: PRIVATE-8}], unlimited: true},
+      {match: {host: private.test}, rate: 7777/min}, {match: {tier: paid}, rate: 3000/min}]
   - {name: exports, match: {method: POST, path: '/export/{id}'}, key: user, concurrency: 2}
   - {name: PRIVATE-4, match: {tenant: PRIVATE-5}, rate: 1/s}
   - {name: PRIVATE-6, match: [{host: 203.0.113.1}, {path: /hook/PRIVATE0123456789abcdef}], rate: 1/s}
@@ -66,8 +68,8 @@ limits:
         assert!(!page.to_lowercase().contains(hidden), "{hidden}\n{page}");
     }
     for words in [
-        "except when the request has its user",
-        "| When the tier is `paid` | 3000/min, and up to 3000 at once |",
+        "except when the request gives its `user`",
+        "| When the `tier` is `paid` | 3000/min, and up to 3000 at once |",
         "| Otherwise | 300/min, and up to 300 at once |",
         "the method is `POST` and the path is `/export/{id}`",
         "2 in progress at once",

@@ -45,6 +45,8 @@ async fn the_counts_equal_a_plain_calculation_however_the_log_is_stored() {
         ("common", &clean.replace(" \"-\" \"curl/8\"", "")),
         ("vhost", &clean.replace("10.0.", "example.com:443 10.0.")),
         ("elsewhere", &clean.replace("2027:00:", "2027:05:").replace("+0000", "+0500")),
+        ("by-address", &clean.replace("10.0.", "192.0.2.9:443 10.0.")),
+        ("compose", &lines.iter().map(|line| format!("web-1  | {line}")).collect::<String>()),
         ("first", &third(0)),
         ("empty", ""),
     ]);
@@ -57,6 +59,8 @@ async fn the_counts_equal_a_plain_calculation_however_the_log_is_stored() {
         "returns",
         "common",
         "vhost",
+        "by-address",
+        "compose",
         "elsewhere",
         "rest.gz empty first",
     ] {
@@ -121,7 +125,9 @@ async fn what_is_not_a_log_is_an_error() {
         ("good errors", "errors is not an access log"),
         ("mostly", "3 of 4 lines"),
         ("app", "neither a client nor a path"),
-        ("p.yaml", "not an access log"),
+        ("p.yaml", "the policy comes first"),
+        ("good --field ip=nosuch", "no field named nosuch"),
+        ("cut cut.gz", "given twice"),
         ("empty", "no requests"),
         ("cut.gz", "cut short"),
         ("wide", "UTF-16"),

@@ -26,7 +26,7 @@ limits:
         Folder::with(&[("p.yaml", policy), ("log", &log)]).output("replay p.yaml log").await;
     for words in [
         "per-user: the log has no header.x-api-key, which user comes from",
-        "running: the log does not say how long requests took",
+        "running: no durations were read",
         "elsewhere: no request matches it",
         "Note: the log has no header.x-api-key",
         "deny\n  Refused with 403.\n  Would refuse 1 ",

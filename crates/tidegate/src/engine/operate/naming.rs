@@ -76,27 +76,50 @@ impl Engine {
         // Requests that lack the key are meant only if no attribute was given at all.
         let is_bare = request.only.is_some() && request.attributes().next().is_none();
         let (mut keys, mut advice) = (Vec::new(), None);
-        let look = loaded.with_views(request, now, |views| {
-            for position in positions {
-                let key = loaded.key_of(position, &views[0]);
-                let Some(key) = key.filter(|key| is_bare || !key.bytes.is_empty()) else { continue };
-                let limit = &policy.limits[position as usize];
-let parts = limit.key.iter().filter(|_| !key.bytes.is_empty());
-                let worst = parts.map(|read| naming(read, &policy.attributes, &views[0], request)).max();
-                if worst > Some(if request.only.is_some() { Naming::ThroughTable } else { Naming::Exact }) {
-                    let (limit, shown) = (key.limit(), key.shown());
-                    advice.get_or_insert(format!("in `{limit}` that is {shown}, which others may share; if you mean them all, name that"));
-                    continue;
-                }
-                keys.push(key);
-                let others = limit.key.iter().flat_map(|read| by_other_sources(read, &policy.attributes, request));
-                // A value that a source cannot have, such as a name for `ip`, has no counter there.
-                for key in others.flat_map(|other| self.keys_of(&other.only(&limit.name))).flatten() {
-                    if !keys.contains(&key) { keys.push(key); }
+        for position in positions {
+            let limit = &policy.limits[position as usize];
+            let look = loaded.with_views(
+                &Request::from_iter(request.attributes()).only(&limit.name),
+                now,
+                |views| {
+                    let key = loaded
+                        .key_of(position, &views[0])
+                        .filter(|key| is_bare || !key.bytes.is_empty())?;
+                    let parts = limit.key.iter().filter(|_| !key.bytes.is_empty());
+                    Some((
+                        parts
+                            .map(|read| naming(read, &policy.attributes, &views[0], request))
+                            .max(),
+                        key,
+                    ))
+                },
+            );
+            let Some((worst, key)) =
+                look.map_err(|error| ControlError::Invalid(error.to_string()))?
+            else {
+                continue;
+            };
+            if worst
+                > Some(if request.only.is_some() { Naming::ThroughTable } else { Naming::Exact })
+            {
+                let (limit, shown) = (key.limit(), key.shown());
+                advice.get_or_insert(format!(
+                    "in `{limit}` that is {shown}, which others may share; if you mean them all, name that"
+                ));
+                continue;
+            }
+            keys.push(key);
+            let others = limit
+                .key
+                .iter()
+                .flat_map(|read| by_other_sources(read, &policy.attributes, request));
+            // A value that a source cannot have, such as a name for `ip`, has no counter there.
+            for key in others.flat_map(|other| self.keys_of(&other.only(&limit.name))).flatten() {
+                if !keys.contains(&key) {
+                    keys.push(key);
                 }
             }
-        });
-        look.map_err(|error| ControlError::Invalid(error.to_string()))?;
+        }
         match advice {
             Some(advice) if keys.is_empty() => Err(ControlError::Invalid(advice)),
             _ => Ok(keys),

@@ -67,7 +67,7 @@ impl<T> Networks<T> {
 }
 
 /// Whose word on the client's address is taken.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Trust {
     pub(crate) proxies: Networks,
     /// As an attribute name: `header.cf-connecting-ip`.

@@ -6,16 +6,17 @@
 pub(crate) mod address;
 #[cfg(feature = "jwt")]
 pub(crate) mod jwt;
+pub(crate) mod owners;
 pub(crate) mod path;
 mod resolve;
 pub(crate) mod table;
 pub(crate) mod value;
 
-use std::{borrow::Cow, net::IpAddr, sync::Arc};
+use std::{borrow::Cow, net::IpAddr, ops::Range, sync::Arc};
 
 use smallvec::SmallVec;
 
-use super::matching::Pattern;
+use super::matching::{AnyOf, Pattern};
 use address::Trust;
 use table::Table;
 use value::{Form, Value};
@@ -62,7 +63,7 @@ pub(crate) enum Peer {
 }
 
 /// Every attribute that a policy reads. Each comes after those it is derived from.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Attributes {
     pub(crate) list: Vec<Attribute>,
     pub(crate) trust: Trust,
@@ -70,9 +71,11 @@ pub(crate) struct Attributes {
     /// Whether anything reads the path, which then may have several readings.
     pub(crate) reads_path: bool,
     #[cfg(feature = "jwt")]
-    pub(crate) verifier: Option<jwt::Verifier>,
+    pub(crate) verifier: Option<Arc<jwt::Verifier>>,
+    pub(crate) tenancy: Option<owners::Tenancy>,
 }
 
+#[derive(Clone)]
 pub(crate) struct Attribute {
     pub(crate) name: String,
     pub(crate) form: Form,
@@ -80,6 +83,7 @@ pub(crate) struct Attribute {
 }
 
 /// Where a value comes from when the door gives none under the attribute's own name.
+#[derive(Clone)]
 pub(crate) enum Derivation {
     Nowhere,
     Path,
@@ -91,9 +95,13 @@ pub(crate) enum Derivation {
     Claim(String),
     Defined {
         from: Vec<Read>,
-        table: Option<Table>,
+        table: Option<Arc<Table>>,
         default: Option<Box<str>>,
     },
+    /// The namespace whose traffic it is. No caller can give this, or the next.
+    Owner,
+    /// Present when one of these holds.
+    Holds(Arc<AnyOf>),
 }
 
 /// A use of an attribute.
@@ -105,7 +113,7 @@ pub(crate) struct Read {
     pub(crate) capture: Option<Arc<Capture>>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Capture {
     pub(crate) name: String,
     pub(crate) patterns: Vec<Pattern>,
@@ -120,6 +128,8 @@ pub(crate) struct Capture {
 pub(crate) struct View<'a> {
     values: SmallVec<[Option<Found<'a>>; 6]>,
     path: Option<PathReading<'a>>,
+    /// The positions of other namespaces' attributes, which `values` leaves out.
+    gap: Range<usize>,
 }
 
 pub(crate) type Views<'a> = SmallVec<[View<'a>; 1]>;
@@ -149,10 +159,23 @@ impl<'a> From<Value<'a>> for Found<'a> {
     }
 }
 
-impl View<'_> {
+impl<'a> View<'a> {
     #[inline]
     pub(crate) fn at(&self, position: usize) -> Option<&Found<'_>> {
-        self.values[position].as_ref()
+        self.slot(position)?.as_ref()
+    }
+
+    /// Whether the attribute was worked out for this request.
+    pub(crate) fn covers(&self, position: usize) -> bool {
+        self.slot(position).is_some()
+    }
+
+    #[inline]
+    fn slot(&self, position: usize) -> Option<&Option<Found<'a>>> {
+        match position.checked_sub(self.gap.end) {
+            Some(past) => self.values.get(self.gap.start + past),
+            None => self.values.get(position).filter(|_| position < self.gap.start),
+        }
     }
 
     #[inline]

@@ -8,7 +8,7 @@ use tidegate_core::Micros;
 use super::{
     Attribute, Attributes, Derivation, Found, PathReading, Read, Source, View, Views, path,
     table::Table,
-    value::{Value, fold_case},
+    value::{Form, Value, fold_case},
 };
 use crate::RequestError;
 
@@ -97,7 +97,31 @@ impl<'a, S: Source> Resolver<'a, S> {
     }
 
     fn fill(&mut self, view: &mut View<'a>) -> Result<(), RequestError> {
-        for attribute in &self.attributes.list {
+        let Attributes { list, tenancy, .. } = self.attributes;
+        self.fill_with(
+            &list[..tenancy.as_ref().map_or(list.len(), |tenancy| tenancy.position)],
+            view,
+        )?;
+        let Some(tenancy) = tenancy else { return Ok(()) };
+        let (domain, host) =
+            (self.given("domain"), self.given("host").map(|host| Form::Host.normalise(host)));
+        // A resource's limit is named after its namespace.
+        let named = self.source.only().and_then(|limit| Some(limit.split_once('/')?.0));
+        let owner = named.or_else(|| tenancy.owners.find(domain.as_deref(), host.as_deref()));
+        view.values.push(owner.and_then(Value::text).map(Found::from));
+        let Some(own) = owner.and_then(|owner| tenancy.attributes.get(owner)) else {
+            return Ok(());
+        };
+        view.gap = view.values.len()..own.start;
+        self.fill_with(&list[own.clone()], view)
+    }
+
+    fn fill_with(
+        &mut self,
+        attributes: &'a [Attribute],
+        view: &mut View<'a>,
+    ) -> Result<(), RequestError> {
+        for attribute in attributes {
             let found = self.find(attribute, view)?;
             view.values.push(found);
         }
@@ -111,14 +135,15 @@ impl<'a, S: Source> Resolver<'a, S> {
         view: &View<'a>,
     ) -> Result<Option<Found<'a>>, RequestError> {
         let Attribute { name, form, derivation } = attribute;
-        if !matches!(derivation, Derivation::Path)
+        if !matches!(derivation, Derivation::Path | Derivation::Holds(_))
             && let Some(text) = self.given(name)
         {
             let value = form.value(text).ok_or_else(|| RequestError::NotAnAddress(name.clone()))?;
             return Ok(Some(value.into()));
         }
         let value = match derivation {
-            Derivation::Nowhere => None,
+            Derivation::Nowhere | Derivation::Owner => None,
+            Derivation::Holds(any) => any.find(view).and_then(|_| Value::text("true")),
             Derivation::Path => view.path.as_ref().map(|path| Value::Text(path.folded.clone())),
             Derivation::ExactPath => self.given("path").map(|target| {
                 Value::Text(match target {
@@ -131,7 +156,7 @@ impl<'a, S: Source> Resolver<'a, S> {
             Derivation::Cookie(name) => self.field("header.cookie", name, cookies),
             Derivation::Claim(claim) => self.claim(claim),
             Derivation::Defined { from, table, default } => {
-                let found = first_present(self.attributes, view, from, table.as_ref());
+                let found = first_present(self.attributes, view, from, table.as_deref());
                 return Ok(found.or_else(|| Value::text(default.as_deref()?).map(Found::from)));
             }
         };
@@ -186,7 +211,7 @@ fn first_present<'a>(
     let origin = name
         .bytes()
         .fold(found.origin, |mixed, byte| mixed.wrapping_mul(257).wrapping_add(byte.into()));
-    let value = match &view.values[from[nth].position] {
+    let value = match view.slot(from[nth].position).and_then(Option::as_ref) {
         Some(stored) => stored.value.clone(),
         None => found.into_owned().value.into_owned(),
     };

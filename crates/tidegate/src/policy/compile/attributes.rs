@@ -25,8 +25,8 @@ const MAX_DEPTH: usize = 32;
 /// What the names in a policy stand for.
 pub(super) struct Names<'a> {
     spec: &'a PolicySpec,
-    defined: HashMap<&'a str, &'a AttributeSpec>,
-    positions: HashMap<String, usize>,
+    pub(super) defined: HashMap<&'a str, &'a AttributeSpec>,
+    pub(super) positions: HashMap<String, usize>,
     /// The definitions being built, outermost first.
     under_way: Vec<String>,
     /// Captures from any pattern in the policy, for uses that have no pattern of their own.
@@ -100,7 +100,7 @@ impl Compiler<'_> {
     }
 
     /// Definitions that nothing reads are checked too, but cost a request nothing.
-    pub(super) fn check_unread_attributes(&mut self) {
+    pub(super) fn check_unread_attributes(&mut self) -> Vec<Attribute> {
         let (read, from_callers) = (self.attributes.list.len(), self.names.from_callers.len());
         for (name, _) in definitions(self.names.spec) {
             if PLAIN.contains(&name.as_str()) || family(name).is_some() {
@@ -109,8 +109,8 @@ impl Compiler<'_> {
             }
             self.read(name, &Scope::default());
         }
-        self.attributes.list.truncate(read);
         self.names.from_callers.truncate(from_callers);
+        self.attributes.list.split_off(read)
     }
 
     fn capture(&mut self, at: &At<String>, segment: &str, scope: &Scope) -> Option<Arc<Capture>> {
@@ -156,7 +156,7 @@ impl Compiler<'_> {
             (_, Some(("query", field))) => text(Derivation::Query(field.to_owned())),
             (_, Some(("cookie", cookie))) => text(Derivation::Cookie(cookie.to_owned())),
             (_, Some(("jwt", claim))) => {
-                if self.names.spec.jwt.is_none() {
+                if !self.has_jwt {
                     let warning = at.problem(format!(
                         "no token can give `{name}`, as the policy has no `jwt` section"
                     ));
@@ -258,7 +258,7 @@ impl Compiler<'_> {
             form => form,
         };
         let default = spec.default.as_deref().map(|default| form.normalise(default.into()).into());
-        (form, Derivation::Defined { from, table, default })
+        (form, Derivation::Defined { from, table: table.map(Arc::new), default })
     }
 
     fn table(

@@ -85,7 +85,7 @@ impl Compiler<'_> {
                 .set_jwks(&jwks)
                 .map_err(|error| file.problem(format!("{}: {error}", file.value)))?;
         }
-        self.attributes.verifier = Some(verifier);
+        self.attributes.verifier = Some(verifier.into());
         Ok(())
     }
 

@@ -43,7 +43,7 @@ impl Scope {
         Self(capturing.collect())
     }
 
-    pub(super) fn secret_captures(&self) -> Arc<[Capture]> {
+    pub(super) fn secret_captures(&self) -> Vec<Capture> {
         let each = self.0.iter().flat_map(|pattern| {
             let names =
                 pattern.captured_names().filter(|name| crate::secrecy::is_secret_name(name));
@@ -138,7 +138,7 @@ impl Compiler<'_> {
 
     /// Returns the value in words.
     fn add_to_test(
-        &self,
+        &mut self,
         test: &mut Test,
         form: Form,
         value: &At<TextOr<RegexSpec>>,
@@ -148,7 +148,14 @@ impl Compiler<'_> {
             TextOr::Retyped => self.document.text().get(value.span.clone()).unwrap_or_default(),
             TextOr::Map(RegexSpec { regex }) => {
                 // A decoded `%0A` must not get a path past `.*`.
-                let built = RegexBuilder::new(regex)
+                let mut builder = RegexBuilder::new(regex);
+                if let Some(left) = &mut self.regexes_left {
+                    let too_many =
+                        || regex.problem("a resource can have at most 64 regular expressions");
+                    *left = left.checked_sub(1).ok_or_else(too_many)?;
+                    builder.size_limit(1 << 20);
+                }
+                let built = builder
                     .case_insensitive(form.ignores_case())
                     .dot_matches_new_line(true)
                     .build();

@@ -5,6 +5,7 @@ mod clients;
 mod flight;
 mod limit;
 mod matcher;
+pub(super) mod resources;
 mod sharing;
 
 use std::{
@@ -37,42 +38,21 @@ struct Compiler<'a> {
     files: Vec<PathBuf>,
     /// Of all the text that was read.
     digest: DefaultHasher,
+    has_jwt: bool,
+    /// Set for a resource, whose author is not trusted with the server's memory or its files.
+    regexes_left: Option<usize>,
 }
 
 pub(super) fn compile(spec: &PolicySpec, document: &Document) -> Result<Policy, LoadError> {
-    let mut compiler = Compiler {
-        document,
-        attributes: Attributes::default(),
-        names: Names::new(spec),
-        positions: HashMap::default(),
-        problems: Vec::new(),
-        warnings: Vec::new(),
-        secret_wordings: Vec::new(),
-        files: vec![document.path().to_owned()],
-        digest: DefaultHasher::new(),
-    };
-    document.text().hash(&mut compiler.digest);
-    if spec.limits.is_none() && spec.deny.is_none() {
-        let problem = Problem::new(0..0, "the policy has no `limits`");
-        compiler.problems.push(problem.fix("add some, or write `limits: []` to allow everything"));
-    }
-
+    let mut compiler = Compiler::new(spec, document, Attributes::default());
     compiler.clients(spec);
     let deny = compiler.gate(spec.deny.as_ref());
     let allow = compiler.gate(spec.allow.as_ref());
-    let specs = spec.limits.as_deref().unwrap_or_default();
-    for (position, name) in (0..).zip(specs.iter().map(|limit| &limit.name)) {
-        if compiler.positions.insert(name, position).is_some() {
-            let problem = name.problem(format!("there is already a limit named `{}`", &***name));
-            compiler
-                .problems
-                .push(problem.fix("give each limit its own name; counters belong to it"));
-        }
-    }
-    let mut limits: Vec<_> = specs.iter().filter_map(|limit| compiler.limit(limit)).collect();
+    let owners = compiler.owners(spec);
+    let mut limits = compiler.limits(spec);
     let index = Index::new(limits.iter().map(|limit| &limit.selects.matchers[..]));
     limits.extend(compiler.descriptor_limits()?);
-    compiler.check_unread_attributes();
+    let unread = compiler.check_unread_attributes();
 
     let Compiler {
         mut secret_wordings,
@@ -90,9 +70,7 @@ pub(super) fn compile(spec: &PolicySpec, document: &Document) -> Result<Policy, 
         error.files = files;
         return Err(error);
     }
-    // One may be the start of another.
-    secret_wordings.sort_by_key(|(whole, _)| std::cmp::Reverse(whole.len()));
-    secret_wordings.dedup();
+    tidy_wordings(&mut secret_wordings);
     let summary = |warning: &Problem| warning.summary(document.path(), document.text());
     Ok(Policy {
         index,
@@ -107,6 +85,8 @@ pub(super) fn compile(spec: &PolicySpec, document: &Document) -> Result<Policy, 
         secret_wordings,
         secret_captures: matcher::Scope::of_policy(spec).secret_captures(),
         limits,
+        owners: owners.map(Into::into),
+        unread: unread.into(),
         caller_attributes: names.from_callers,
         warnings: warnings.iter().take(20).map(summary).collect(),
         files,
@@ -114,7 +94,54 @@ pub(super) fn compile(spec: &PolicySpec, document: &Document) -> Result<Policy, 
     })
 }
 
-impl Compiler<'_> {
+fn tidy_wordings(secret_wordings: &mut Vec<(String, String)>) {
+    // One may be the start of another.
+    secret_wordings.sort_by_key(|(whole, _)| std::cmp::Reverse(whole.len()));
+    secret_wordings.dedup();
+}
+
+impl<'a> Compiler<'a> {
+    fn new(spec: &'a PolicySpec, document: &'a Document, attributes: Attributes) -> Self {
+        let mut compiler = Self {
+            document,
+            attributes,
+            names: Names::new(spec),
+            positions: HashMap::default(),
+            problems: Vec::new(),
+            warnings: Vec::new(),
+            secret_wordings: Vec::new(),
+            files: vec![document.path().to_owned()],
+            digest: DefaultHasher::new(),
+            has_jwt: spec.jwt.is_some(),
+            regexes_left: None,
+        };
+        document.text().hash(&mut compiler.digest);
+        if spec.limits.is_none() && spec.deny.is_none() && spec.namespaces.is_none() {
+            let problem = Problem::new(0..0, "the policy has no `limits`");
+            compiler
+                .problems
+                .push(problem.fix("add some, or write `limits: []` to allow everything"));
+        }
+        compiler
+    }
+
+    fn limits(&mut self, spec: &'a PolicySpec) -> Vec<Limit> {
+        let specs = spec.limits.as_deref().unwrap_or_default();
+        for (position, name) in (0..).zip(specs.iter().map(|limit| &limit.name)) {
+            if self.positions.insert(name, position).is_some() {
+                let problem =
+                    name.problem(format!("there is already a limit named `{}`", &***name));
+                self.problems
+                    .push(problem.fix("give each limit its own name; counters belong to it"));
+            }
+        }
+        specs.iter().filter_map(|limit| self.limit(limit)).collect()
+    }
+
+    fn is_resource(&self) -> bool {
+        self.regexes_left.is_some()
+    }
+
     /// The value, or `None` with the problem noted.
     fn accept<T>(&mut self, result: Result<T, Problem>) -> Option<T> {
         result.map_err(|problem| self.problems.push(problem)).ok()
@@ -146,6 +173,11 @@ impl Compiler<'_> {
         written: &str,
         max_bytes: u64,
     ) -> Result<String, Problem> {
+        if self.is_resource() {
+            return Err(at
+                .problem("a resource cannot name a file")
+                .fix("write the table out as a map"));
+        }
         let path = self.document.locate(written);
         let text = read_text(&path, max_bytes).map_err(|error| {
             at.problem(format!("cannot read {}: {error}", path.display()))

@@ -34,8 +34,20 @@ pub struct PolicySpec {
     pub(crate) allow: Option<OneOrMany<MatcherSpec>>,
     /// The Envoy domains whose descriptors may bring a limit of their own. Default: all.
     pub(crate) descriptor_limits: Option<OneOrMany<String>>,
+    /// For `serve --kubernetes`: the traffic that each namespace's resources may act on.
+    pub(crate) namespaces: Option<At<Entries<OwnershipSpec>>>,
     /// Every limit that matches applies. A request is charged to all of them or to none.
     pub(crate) limits: Option<Vec<At<LimitSpec>>>,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(rename = "Ownership")]
+pub(crate) struct OwnershipSpec {
+    /// Hosts, such as `shop.example.com` or `*.example.com`. The most exact wins, and `*` is all the rest.
+    pub(crate) hosts: Option<OneOrMany<String>>,
+    /// Envoy domains. A request in one of them is this namespace's, whatever its host.
+    pub(crate) domains: Option<OneOrMany<String>>,
 }
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]

@@ -1,0 +1,368 @@
+//! Policies that namespaces apply, joined to the server's own and confined to the traffic that each owns.
+
+use std::{
+    collections::BTreeMap,
+    hash::{DefaultHasher, Hash, Hasher},
+    sync::Arc,
+};
+
+use foldhash::HashMap;
+
+use super::{Compiler, matcher::Scope, tidy_wordings};
+use crate::{
+    document::{At, Document, LoadError, OneOrMany, Problem},
+    key::Parts,
+    policy::{
+        Policy, PolicySpec,
+        attributes::{
+            Attribute, Attributes, Derivation, Read,
+            owners::{Owners, Tenancy},
+            value::Form,
+        },
+        limit::Limit,
+        matching::{AnyOf, Condition, Index, Matcher, Test},
+        spec::TextOr,
+    },
+};
+
+const MOST_REGEXES: usize = 64;
+
+/// One version of a namespace's policy. Its limits are named `namespace/name/limit`.
+#[derive(Debug)]
+pub struct Resource {
+    namespace: String,
+    name: String,
+    document: Document,
+    spec: PolicySpec,
+}
+
+/// What came of one resource.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct ResourceReport {
+    /// Why each version before the one in force cannot be used. With one for each, none is in force.
+    pub errors: Vec<LoadError>,
+    /// How many limits the one in force has.
+    pub limits: usize,
+    /// What is allowed in it but probably not meant.
+    pub warnings: Vec<Problem>,
+}
+
+impl Resource {
+    /// The settings that only the server's own policy can have.
+    pub const SERVER_SETTINGS: [&str; 6] = [
+        "trusted_proxies",
+        "client_ip_header",
+        "ipv6_prefix",
+        "jwt",
+        "descriptor_limits",
+        "namespaces",
+    ];
+
+    /// Parses it. The rest is checked by [`Policy::with_resources`].
+    pub fn new(namespace: &str, name: &str, document: Document) -> Result<Self, LoadError> {
+        let spec: PolicySpec = document.parse("limits: []")?;
+        let spans = [
+            spec.trusted_proxies.as_ref().map(|list| &list.span),
+            spec.client_ip_header.as_ref().map(|at| &at.span),
+            spec.ipv6_prefix.as_ref().map(|at| &at.span),
+            spec.jwt.as_ref().map(|at| &at.span),
+            spec.descriptor_limits.as_ref().map(|list| &list.span),
+            spec.namespaces.as_ref().map(|at| &at.span),
+        ];
+        let misplaced =
+            spans.into_iter().zip(Self::SERVER_SETTINGS).filter_map(|(span, setting)| {
+                let problem =
+                    Problem::new(span?.clone(), format!("a resource cannot set `{setting}`"));
+                Some(problem.fix("it belongs in the server's own policy"))
+            });
+        match misplaced.collect::<Vec<_>>() {
+            problems if problems.is_empty() => {
+                Ok(Self { namespace: namespace.into(), name: name.into(), document, spec })
+            }
+            problems => Err(document.error(problems)),
+        }
+    }
+}
+
+/// A policy, part way through having resources joined to it.
+struct Joined {
+    policy: Policy,
+    attributes: Attributes,
+    owners: Arc<Owners>,
+    owner: Read,
+    deny: Vec<Matcher>,
+    has_quotas: bool,
+    digest: DefaultHasher,
+}
+
+impl Policy {
+    /// This policy with the resources' limits in it. Each resource comes as a list of its versions, and the first
+    /// that is valid is used. If this policy has no `namespaces`, all traffic is `sole_owner`'s.
+    pub fn with_resources(
+        &self,
+        resources: &[Vec<Arc<Resource>>],
+        sole_owner: Option<&str>,
+    ) -> (Self, Vec<ResourceReport>) {
+        let by_host = sole_owner.map(|owner| ("".into(), owner.into())).into_iter().collect();
+        let owners = self
+            .owners
+            .clone()
+            .unwrap_or_else(|| Arc::new(Owners { by_host, ..Owners::default() }));
+        let mut attributes = Attributes::clone(&self.attributes);
+        attributes.list.extend_from_slice(&self.unread);
+        let names = attributes.list.iter().map(|attribute| attribute.name.clone());
+        let shared: HashMap<_, _> = names.zip(0..).collect();
+        let owner = add_attribute(&mut attributes, "namespace", Derivation::Owner);
+        let mut tenancy = Tenancy {
+            owners: owners.clone(),
+            position: owner.position,
+            attributes: HashMap::default(),
+        };
+
+        let mut policy = self.clone();
+        let built_in = policy.limits.split_off(self.written_limits().len());
+        let (deny, has_quotas) =
+            (self.deny.matchers.clone(), self.limits.iter().any(|limit| limit.quota_mode));
+        let mut joined = Joined {
+            policy,
+            attributes,
+            owners,
+            owner,
+            deny,
+            has_quotas,
+            digest: DefaultHasher::new(),
+        };
+        let mut by_namespace = BTreeMap::<_, Vec<_>>::new();
+        for (nth, versions) in resources.iter().enumerate() {
+            by_namespace
+                .entry(versions.first().map_or("", |first| &first.namespace))
+                .or_default()
+                .push(nth);
+        }
+        let mut reports: Vec<_> = resources.iter().map(|_| ResourceReport::default()).collect();
+        for (namespace, members) in by_namespace {
+            let (start, mut positions) = (joined.attributes.list.len(), shared.clone());
+            for nth in members {
+                for version in &resources[nth] {
+                    match joined.add(version, &mut positions, &mut reports[nth]) {
+                        Ok(()) => break,
+                        Err(error) => reports[nth].errors.push(error),
+                    }
+                }
+            }
+            tenancy.attributes.insert(namespace.into(), start..joined.attributes.list.len());
+        }
+
+        let Joined { mut policy, attributes, deny, mut digest, .. } = joined;
+        policy.index = Index::new(policy.limits.iter().map(|limit| &limit.selects.matchers[..]));
+        policy.limits.extend(built_in);
+        policy.attributes = Attributes { tenancy: Some(tenancy), ..attributes }.into();
+        policy.deny = AnyOf::new(deny).into();
+        tidy_wordings(&mut policy.secret_wordings);
+        self.version.hash(&mut digest);
+        policy.version = digest.finish();
+        (policy, reports)
+    }
+}
+
+impl Joined {
+    /// `positions` are of the attributes that the namespace's resources have in common.
+    fn add(
+        &mut self,
+        resource: &Resource,
+        positions: &mut HashMap<String, usize>,
+        report: &mut ResourceReport,
+    ) -> Result<(), LoadError> {
+        let Resource { namespace, name, document, spec } = resource;
+        let (before, prefix) = (self.attributes.list.len(), format!("{namespace}/{name}/"));
+        let mut compiler = Compiler::new(spec, document, std::mem::take(&mut self.attributes));
+        compiler.regexes_left = Some(MOST_REGEXES);
+        #[cfg(feature = "jwt")]
+        {
+            compiler.has_jwt = compiler.attributes.verifier.is_some();
+        }
+        let inherited = positions
+            .iter()
+            .filter(|(name, _)| !compiler.names.defined.contains_key(name.as_str()));
+        compiler.names.positions = inherited.map(|(name, at)| (name.clone(), *at)).collect();
+        let (deny, allow) = (compiler.gate(spec.deny.as_ref()), compiler.gate(spec.allow.as_ref()));
+        let limits = compiler.limits(spec);
+        compiler.check_unread_attributes();
+        self.check_reach(resource, &prefix, &mut compiler.problems);
+
+        let Compiler { attributes, problems, warnings, secret_wordings, .. } = compiler;
+        self.attributes = attributes;
+        if !problems.is_empty() {
+            self.attributes.list.truncate(before);
+            return Err(document.error(problems));
+        }
+        let added = (before..).zip(&self.attributes.list[before..]);
+        let common = added
+            .filter(|(_, attribute)| !matches!(attribute.derivation, Derivation::Defined { .. }));
+        positions.extend(common.map(|(at, attribute)| (attribute.name.clone(), at)));
+
+        let test =
+            Test { exact: [namespace.as_str().into()].into_iter().collect(), ..Test::default() };
+        let is_theirs =
+            condition(self.owner.clone(), test, format!("the traffic is {namespace}'s"));
+        let confined = |matchers: Vec<Matcher>| {
+            matchers
+                .into_iter()
+                .map(|Matcher(rest)| Matcher([is_theirs.clone()].into_iter().chain(rest).collect()))
+        };
+        self.deny.extend(confined(deny.matchers));
+        // Its `allow` lifts its own limits, and nobody else's.
+        let is_allowed = (!allow.is_empty()).then(|| {
+            let read = add_attribute(
+                &mut self.attributes,
+                &format!("{prefix}allow"),
+                Derivation::Holds(allow.into()),
+            );
+            Matcher(vec![condition(
+                read,
+                Test { any_value: true, ..Test::default() },
+                "its resource's `allow` holds".into(),
+            )])
+        });
+        let first = self.policy.limits.len() as u32;
+        (report.limits, report.warnings) = (limits.len(), warnings);
+        for (position, limit) in (first..).zip(limits) {
+            let selects = if limit.selects.is_empty() {
+                vec![Matcher(Vec::new())]
+            } else {
+                limit.selects.matchers
+            };
+            // No limit of a file has an empty name.
+            let mut identity = Parts::default();
+            [&b""[..], prefix.as_bytes(), &limit.identity]
+                .into_iter()
+                .for_each(|part| identity.push(part));
+            let name = format!("{prefix}{}", limit.name);
+            self.policy.positions.insert(name.clone(), position);
+            self.policy.limits.push(Limit {
+                name,
+                identity: identity.0[..].into(),
+                selects: AnyOf::new(confined(selects).collect()),
+                except: AnyOf::new(
+                    limit.except.matchers.into_iter().chain(is_allowed.clone()).collect(),
+                ),
+                replaces: limit.replaces.iter().map(|other| first + other).collect(),
+                ..limit
+            });
+        }
+        self.policy.secret_wordings.extend(secret_wordings);
+        self.policy.secret_captures.extend(Scope::of_policy(spec).secret_captures());
+        (prefix, document.text()).hash(&mut self.digest);
+        Ok(())
+    }
+
+    /// What is confined to nothing would be accepted and never bite, so its author is told.
+    fn check_reach(
+        &self,
+        Resource { namespace, spec, .. }: &Resource,
+        prefix: &str,
+        problems: &mut Vec<Problem>,
+    ) {
+        const ASK: &str = "whoever runs Tidegate gives it hosts and domains, under `namespaces` in the server's policy";
+        if !self.owners.has_any(namespace) {
+            return problems.push(
+                Problem::new(0..0, format!("the namespace `{namespace}` owns no traffic")).fix(ASK),
+            );
+        }
+        let has_domains = self.owners.by_domain.values().any(|owner| **owner == **namespace);
+        let limits = || spec.limits.iter().flatten();
+        let lists = limits().flat_map(|limit| &limit.selects).chain(&spec.deny).chain(&spec.allow);
+        for (attribute, values) in lists.flat_map(|list| &list.items).flat_map(|matcher| &matcher.0)
+        {
+            for value in &values.items {
+                let is_foreign = match (attribute.as_str(), &value.value) {
+                    ("host", TextOr::Text(host)) if !host.contains('*') => {
+                        let owner =
+                            self.owners.find(None, Some(&Form::Host.normalise(host.into())));
+                        owner != Some(namespace) && !has_domains
+                    }
+                    ("domain", TextOr::Text(domain)) => self
+                        .owners
+                        .by_domain
+                        .get(domain.as_str())
+                        .is_some_and(|owner| **owner != **namespace),
+                    _ => false,
+                };
+                let foreign = || {
+                    value
+                        .problem(format!("this {} is not the namespace's", attribute.value))
+                        .fix(ASK)
+                };
+                problems.extend(is_foreign.then(foreign));
+            }
+        }
+        for limit in limits() {
+            if self.policy.positions.contains_key(&format!("{prefix}{}", &**limit.name)) {
+                problems
+                    .push(limit.name.problem("the server's own policy has a limit of this name"));
+            }
+            if let Some(flag) =
+                limit.quota_mode.as_ref().filter(|flag| flag.value && self.has_quotas)
+            {
+                problems.push(
+                    flag.problem("this would stand in for a quota of the server's own")
+                        .fix("remove it"),
+                );
+            }
+        }
+    }
+}
+
+fn add_attribute(attributes: &mut Attributes, name: &str, derivation: Derivation) -> Read {
+    attributes.list.push(Attribute { name: name.to_owned(), form: Form::Text, derivation });
+    Read { position: attributes.list.len() - 1, capture: None }
+}
+
+fn condition(read: Read, test: Test, wording: String) -> Condition {
+    Condition { read, test, wording, values: Arc::default() }
+}
+
+impl Compiler<'_> {
+    pub(super) fn owners(&mut self, spec: &PolicySpec) -> Option<Owners> {
+        let mut owners = Owners::default();
+        let items = |list: &Option<OneOrMany<String>>| {
+            list.iter().flat_map(|list| list.items.clone()).collect::<Vec<_>>()
+        };
+        for (namespace, owned) in &spec.namespaces.as_ref()?.0 {
+            let hosts = items(&owned.hosts).into_iter().map(|host| (true, host));
+            for (is_host, written) in
+                hosts.chain(items(&owned.domains).into_iter().map(|domain| (false, domain)))
+            {
+                let Some(name) = self.accept(owned_name(&written, is_host)) else { continue };
+                let table = if is_host { &mut owners.by_host } else { &mut owners.by_domain };
+                if let Some(other) = table
+                    .insert(name, namespace.as_str().into())
+                    .filter(|other| **other != *namespace.value)
+                {
+                    self.problems.push(
+                        written
+                            .problem(format!("`{other}` owns this already"))
+                            .fix("give it to one namespace"),
+                    );
+                }
+            }
+        }
+        Some(owners)
+    }
+}
+
+fn owned_name(written: &At<String>, is_host: bool) -> Result<Box<str>, Problem> {
+    let name =
+        if is_host { Form::Host.normalise(written.trim().into()) } else { written.trim().into() };
+    let rest =
+        name.strip_prefix('*').filter(|rest| is_host && (rest.is_empty() || rest.starts_with('.')));
+    let rest = rest.unwrap_or(&name);
+    match name.is_empty() || rest.contains('*') || is_host && written.contains(['/', ',', ' ']) {
+        true if is_host => Err(written
+            .problem("this is not a host")
+            .fix("write `shop.example.com`, `*.example.com` or `*`")),
+        true => Err(written.problem("a domain is given by its whole name")),
+        false => Ok(rest.into()),
+    }
+}
