@@ -7,3 +7,4 @@ max_line_length = 110
 local openresty = { std = "ngx_lua", globals = { "kong" } }
 files["deploy/kong"] = openresty
 files["crates/tidegate-cli/tests"] = openresty
+files["bench/scripts"] = {std = "luajit", globals = {"setup", "init", "request"}, read_globals = {"wrk", "seed"}, max_line_length = 120}

@@ -35,7 +35,7 @@ fn timed<B>(
 ) -> impl FnMut() -> f64 {
     assert!((0..count).all(|key| is_served(&mut service, key)));
     let mut keys = Keys::new(count, 1);
-    move || nanos_per_call(CALLS, || is_served(&mut service, keys.any_number()))
+    move || nanos_per_call(CALLS, || is_served(&mut service, keys.next_number()))
 }
 
 pub(crate) fn run() {

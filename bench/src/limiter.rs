@@ -3,7 +3,7 @@
 use std::{hint::black_box, num::NonZeroU32, thread};
 
 use governor::{Quota, RateLimiter};
-use tidegate::{Algorithm, Limiter};
+use tidegate::Limiter;
 
 use crate::measure::{Keys, heap_bytes, medians, nanos_per_call, worst_call};
 
@@ -34,12 +34,20 @@ pub(crate) fn timed(
     threads: u64,
     check: impl Fn(&String) -> bool + Sync,
 ) -> impl FnMut() -> f64 {
+    timed_over(Keys::new(count, 0), threads, check)
+}
+
+pub(crate) fn timed_over(
+    keys: Keys,
+    threads: u64,
+    check: impl Fn(&String) -> bool + Sync,
+) -> impl FnMut() -> f64 {
     let mut round = 0;
     move || {
         round += threads;
-        let on_thread = |seed| {
-            let mut keys = Keys::new(count, seed);
-            nanos_per_call(CALLS, || check(black_box(keys.any())))
+        let on_thread = &|seed| {
+            let mut keys = keys.clone().seeded(seed);
+            nanos_per_call(CALLS, || check(black_box(keys.next())))
         };
         thread::scope(|scope| {
             let spawn = |thread| scope.spawn(move || on_thread(round + thread));
@@ -85,33 +93,5 @@ pub(crate) fn run() {
             }
             println!();
         }
-    }
-}
-
-pub(crate) fn algorithms() {
-    println!("Limiter::check by algorithm: ns per call");
-    println!("{:>16} {:>9} {:>9} {:>9}", "keys", 1, 10_000, 1_000_000);
-    for algorithm in Algorithm::ALL {
-        print!("{:>16}", algorithm.name());
-        for count in [1, 10_000, 1_000_000] {
-            let limiter = match algorithm {
-                Algorithm::TokenBucket => Ok(tidegate()),
-                Algorithm::LeakyBucket => {
-                    let builder = Limiter::builder(REFILL.parse().expect("a rate"));
-                    builder.algorithm(algorithm).queue(BURST.into()).build()
-                }
-                _ => {
-                    let rate = format!("{BURST}/h").parse().expect("a rate");
-                    Limiter::builder(rate).algorithm(algorithm).build()
-                }
-            };
-            let limiter = limiter.expect("valid settings");
-            let check = |key: &String| limiter.check(key).is_allowed();
-            fill(count, check);
-            let [making_keys, checking] =
-                medians([&mut timed(count, 1, |_| true), &mut timed(count, 1, check)]);
-            print!(" {:>9.1}", checking - making_keys);
-        }
-        println!();
     }
 }

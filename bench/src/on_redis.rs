@@ -50,7 +50,7 @@ fn drive(
     let client = async |nth| {
         let (mut keys, mut decisions) = (Keys::new(keys, nth + before.0), 0u32);
         while start.elapsed() < length {
-            assert!(decide(nth, keys.any()).await, "wrong answer");
+            assert!(decide(nth, keys.next()).await, "wrong answer");
             decisions += 1;
             // A decision made locally never waits, and would starve the other clients.
             if decisions.is_multiple_of(16) {

@@ -4,10 +4,15 @@ use std::{fs, path::Path, process::Command};
 
 use tidegate_testkit::Program;
 
-/// Starts a server on the first core, with `arguments` split at spaces and its own files in `state`.
-pub(crate) fn pinned(program: &Path, arguments: &str, port: u16, state: &Path) -> Program {
+/// Starts a server on the first core, with `arguments` split at spaces and its own files in `folder`.
+pub(crate) fn pinned(program: &Path, arguments: &str, port: u16, folder: &Path) -> Program {
     let mut command = Command::new("taskset");
-    command.env("XDG_STATE_HOME", state).args(["-c", "0"]).arg(program).args(arguments.split(' '));
+    command
+        .env("XDG_STATE_HOME", folder)
+        .current_dir(folder)
+        .args(["-c", "0"])
+        .arg(program)
+        .args(arguments.split_whitespace());
     Program::start(
         command.stdout(std::process::Stdio::null()).stderr(std::process::Stdio::null()),
         port,
@@ -37,7 +42,15 @@ pub(crate) fn cpu_micros(program: &Program) -> f64 {
 
 /// The most memory that it has held, in bytes.
 pub(crate) fn peak_memory(process: u32) -> Option<u64> {
+    bytes_in_status(process, "VmHWM:")
+}
+
+pub(crate) fn memory(process: u32) -> Option<u64> {
+    bytes_in_status(process, "VmRSS:")
+}
+
+fn bytes_in_status(process: u32, label: &str) -> Option<u64> {
     let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
+    let line = status.lines().find_map(|line| line.strip_prefix(label))?;
     Some(1_024 * line.split_whitespace().next()?.parse::<u64>().ok()?)
 }

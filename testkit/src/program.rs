@@ -6,6 +6,11 @@ use std::{
     process::{Child, Command, Stdio},
 };
 
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+
 use crate::wait_until;
 
 /// Where `scripts/test` has installed something.
@@ -32,6 +37,12 @@ impl Program {
             TcpStream::connect(("127.0.0.1", port)).is_ok()
         });
         program
+    }
+
+    /// Sends SIGTERM, and waits for it to exit with 0.
+    pub fn terminate(&mut self) {
+        kill(Pid::from_raw(self.id() as i32), Signal::SIGTERM).unwrap();
+        assert!(self.0.wait().unwrap().success());
     }
 
     /// Its process id.

@@ -138,7 +138,7 @@ impl Rate {
     /// The same rate as a whole count per whole seconds, as HTTP headers need it.
     pub fn per_whole_seconds(self) -> (u64, u64) {
         let (count, period) = self.whole();
-        let common = gcd(period.get().into(), SECOND.into()) as u64;
+        let common = gcd(SECOND.into(), (period.get() % SECOND).into()) as u64;
         (count.saturating_mul(SECOND / common), period.get() / common)
     }
 

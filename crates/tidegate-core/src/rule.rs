@@ -37,6 +37,12 @@ impl Ask {
     pub fn charge(cost: u64) -> Self {
         Self { cost, keep: 0, charge: true }
     }
+
+    /// How much room there has to be.
+    #[inline]
+    pub fn needed(self) -> u64 {
+        self.cost.max(1).saturating_add(self.keep)
+    }
 }
 
 impl Rule {
@@ -94,10 +100,10 @@ impl Rule {
         &self,
         state: &mut State,
         now: Micros,
-        Ask { cost, keep, charge }: Ask,
+        ask @ Ask { cost, charge, .. }: Ask,
         may_grow: impl FnOnce(usize) -> bool,
     ) -> Outcome {
-        let needed = cost.max(1).saturating_add(keep);
+        let needed = ask.needed();
         let fits = self.fits(state, now, needed);
         if fits && charge {
             self.charge(state, now, cost, may_grow);

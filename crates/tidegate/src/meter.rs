@@ -3,13 +3,31 @@
 use std::{
     sync::{
         LazyLock,
-        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
 
-/// More threads than this share stripes, which keeps a policy of many limits small.
+use parking_lot::Mutex;
+
+/// Threads past this many share one stripe, which keeps a policy of many limits small.
 const MOST_STRIPES: usize = 32;
+
+/// The first is the shared one. A server has a few threads besides its workers.
+static STRIPES: LazyLock<usize> = LazyLock::new(|| {
+    (std::thread::available_parallelism().map_or(1, usize::from) + 3).min(MOST_STRIPES)
+});
+static UNCLAIMED: LazyLock<Mutex<Vec<usize>>> =
+    LazyLock::new(|| Mutex::new((1..*STRIPES).collect()));
+
+/// A thread's stripe in every count, for as long as the thread lasts.
+struct Claim(usize);
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        UNCLAIMED.lock().extend((self.0 > 0).then_some(self.0));
+    }
+}
 
 /// `N` counts that only go up.
 pub struct Counts<const N: usize>(Box<[Stripe<N>]>);
@@ -19,12 +37,6 @@ struct Stripe<const N: usize>([AtomicU64; N]);
 
 impl<const N: usize> Default for Counts<N> {
     fn default() -> Self {
-        static STRIPES: LazyLock<usize> = LazyLock::new(|| {
-            std::thread::available_parallelism()
-                .map_or(1, usize::from)
-                .next_power_of_two()
-                .min(MOST_STRIPES)
-        });
         Self((0..*STRIPES).map(|_| Stripe(std::array::from_fn(|_| AtomicU64::new(0)))).collect())
     }
 }
@@ -33,9 +45,13 @@ impl<const N: usize> Counts<N> {
     /// Adds to the `nth` count.
     #[inline]
     pub fn add(&self, nth: usize, amount: u64) {
-        static THREADS: AtomicUsize = AtomicUsize::new(0);
-        thread_local!(static OWN: usize = THREADS.fetch_add(1, Relaxed));
-        self.0[OWN.with(|own| *own) & (self.0.len() - 1)].0[nth].fetch_add(amount, Relaxed);
+        thread_local!(static OWN: Claim = Claim(UNCLAIMED.lock().pop().unwrap_or(0)));
+        match OWN.try_with(|own| own.0).unwrap_or(0) {
+            0 => drop(self.0[0].0[nth].fetch_add(amount, Relaxed)),
+            // With one writer there is no need of a locked instruction, which takes several times as long.
+            own => self.0[own].0[nth]
+                .store(self.0[own].0[nth].load(Relaxed).wrapping_add(amount), Relaxed),
+        }
     }
 
     /// Every count, over all threads.
@@ -123,6 +139,22 @@ impl Distribution {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn more_threads_than_stripes_lose_nothing() {
+        let (counts, all_there) =
+            (Counts::<1>::default(), std::sync::Barrier::new(2 * MOST_STRIPES));
+        std::thread::scope(|scope| {
+            for _ in 0..2 * MOST_STRIPES {
+                scope.spawn(|| {
+                    counts.add(0, 1);
+                    all_there.wait();
+                    (1..20_000).for_each(|_| counts.add(0, 1));
+                });
+            }
+        });
+        assert_eq!(counts.read(), [2 * MOST_STRIPES as u64 * 20_000]);
+    }
 
     #[test]
     fn threads_add_up_and_a_quantile_falls_inside_its_bucket() {

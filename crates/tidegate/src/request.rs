@@ -2,8 +2,6 @@
 
 use std::{borrow::Cow, net::IpAddr};
 
-use smallvec::SmallVec;
-
 use crate::policy::attributes::{Peer, Source};
 
 /// Named text attributes, and a cost.
@@ -17,12 +15,16 @@ use crate::policy::attributes::{Peer, Source};
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Request<'a> {
-    attributes: SmallVec<[(Cow<'a, str>, Cow<'a, str>); 4]>,
+    /// Not a `SmallVec`, which has to be copied whole at each step of a chain of calls.
+    first: [Option<Attribute<'a>>; 4],
+    rest: Vec<Attribute<'a>>,
     pub(crate) cost: u64,
     pub(crate) settles: bool,
     pub(crate) only: Option<&'a str>,
     peer: Option<IpAddr>,
 }
+
+type Attribute<'a> = (Cow<'a, str>, Cow<'a, str>);
 
 /// A request that cannot be decided. Nothing was charged; over HTTP it is a 400.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -54,8 +56,16 @@ pub enum RequestError {
 }
 
 impl Default for Request<'_> {
+    #[inline(always)]
     fn default() -> Self {
-        Self { attributes: SmallVec::new(), cost: 1, settles: false, only: None, peer: None }
+        Self {
+            first: Default::default(),
+            rest: Vec::new(),
+            cost: 1,
+            settles: false,
+            only: None,
+            peer: None,
+        }
     }
 }
 
@@ -67,21 +77,36 @@ impl<'a> Request<'a> {
     }
 
     /// Adds an attribute.
-    #[inline]
+    #[inline(always)]
     pub fn with(mut self, name: impl Into<Cow<'a, str>>, value: impl Into<Cow<'a, str>>) -> Self {
         self.push(name, value);
         self
     }
 
     /// Adds an attribute in place.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, name: impl Into<Cow<'a, str>>, value: impl Into<Cow<'a, str>>) {
-        self.attributes.push((canonical_name(name.into()), value.into()));
+        let attribute = (canonical_name(name.into()), value.into());
+        match &mut self.first {
+            [free @ None, ..] | [_, free @ None, ..] | [.., free @ None, _] | [.., free @ None] => {
+                *free = Some(attribute)
+            }
+            _ => {
+                let mut rest = std::mem::take(&mut self.rest);
+                rest.push(attribute);
+                self.rest = rest;
+            }
+        }
     }
 
     /// The names and values, in the order given.
-    pub fn attributes(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.attributes.iter().map(|(name, value)| (&**name, &**value))
+    #[inline]
+    pub fn attributes(&self) -> impl DoubleEndedIterator<Item = (&str, &str)> {
+        self.first
+            .iter()
+            .filter_map(Option::as_ref)
+            .chain(&self.rest)
+            .map(|(name, value)| (&**name, &**value))
     }
 
     /// Sets the cost. A cost of 0 charges nothing, and is refused when a cost of 1 would be.
@@ -123,7 +148,7 @@ impl<'a, N: Into<Cow<'a, str>>, V: Into<Cow<'a, str>>> FromIterator<(N, V)> for 
 }
 
 /// Header names ignore case. No other name does.
-#[inline]
+#[inline(always)]
 pub(crate) fn canonical_name(name: Cow<'_, str>) -> Cow<'_, str> {
     if name.starts_with("header.") && name.bytes().any(|byte| byte.is_ascii_uppercase()) {
         name.to_ascii_lowercase().into()
@@ -135,8 +160,13 @@ pub(crate) fn canonical_name(name: Cow<'_, str>) -> Cow<'_, str> {
 impl Source for Request<'_> {
     #[inline]
     fn values<'a>(&'a self, name: &str) -> impl DoubleEndedIterator<Item = Cow<'a, str>> {
-        let named = self.attributes.iter().filter(move |(given, _)| given == name);
-        named.map(|(_, value)| Cow::Borrowed(&**value))
+        let named = self.attributes().filter(move |(given, _)| {
+            // Most names differ in one of these, which saves a call to compare them.
+            given.len() == name.len()
+                && given.as_bytes().first() == name.as_bytes().first()
+                && *given == name
+        });
+        named.map(|(_, value)| Cow::Borrowed(value))
     }
 
     fn peer(&self) -> Option<Peer> {

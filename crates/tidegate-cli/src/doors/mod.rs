@@ -2,6 +2,7 @@
 
 pub(crate) mod admin;
 pub(crate) mod api;
+mod body;
 pub(crate) mod envoy;
 pub(crate) mod proxy;
 
@@ -10,10 +11,6 @@ use std::time::{Duration, Instant};
 use tidegate::Engine;
 
 use crate::server::Lifecycle;
-
-/// For a JSON body or a gRPC message.
-const MAX_BODY_BYTES: usize = 1 << 20;
-const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Describes the JSON API and the admin API.
 fn openapi() -> http::Response<bytes::Bytes> {
@@ -42,10 +39,10 @@ pub(crate) fn whole_millis(wait: Duration) -> u64 {
 
 /// Keeps a complaint that a flood would repeat from filling the log.
 #[derive(Default)]
-struct Seldom(parking_lot::Mutex<Option<Instant>>);
+pub(crate) struct Seldom(parking_lot::Mutex<Option<Instant>>);
 
 impl Seldom {
-    fn is_due(&self, every: Duration) -> bool {
+    pub(crate) fn is_due(&self, every: Duration) -> bool {
         let mut last = self.0.lock();
         let is_due = last.is_none_or(|last| last.elapsed() >= every);
         *last = if is_due { Some(Instant::now()) } else { *last };

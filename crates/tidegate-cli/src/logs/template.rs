@@ -81,8 +81,7 @@ impl Template {
         gatherer: &mut Gatherer<'_>,
         entry: &mut Entry,
     ) -> Result<(), Cause> {
-        let mut rest =
-            line.strip_prefix(&*self.start).ok_or("it does not start as the format does")?;
+        let mut rest = after(line, &self.start).ok_or("it does not start as the format does")?;
         for (nth, field) in self.fields.iter().enumerate() {
             // Where a line may stop, the value ends at its quote or space, whatever comes after.
             let may_be_last = nth + 1 >= self.required;
@@ -102,8 +101,8 @@ impl Template {
             if !field.meaning.is_nothing() {
                 gatherer.take(&field.meaning, &unescaped(&rest[..length]), entry)?;
             }
-            let Some(after) = rest[length..].strip_prefix(&*field.then) else { break };
-            rest = after;
+            let Some(next) = after(&rest[length..], &field.then) else { break };
+            rest = next;
         }
         Ok(())
     }
@@ -132,11 +131,17 @@ impl Field {
                 }
                 _ => false,
             };
-            if !is_inside && end.iter().eq(text[at..].iter().take(end.len())) {
+            if !is_inside && after(&text[at..], end).is_some() {
                 return Some(at);
             }
         }
     }
+}
+
+/// As `strip_prefix`, without a call to compare what is nearly always a byte or two, or none.
+#[inline]
+fn after<'a>(text: &'a [u8], start: &[u8]) -> Option<&'a [u8]> {
+    text.get(start.len()..).filter(|_| start.iter().zip(text).all(|(one, other)| one == other))
 }
 
 /// Undoes the escapes of nginx and Apache.

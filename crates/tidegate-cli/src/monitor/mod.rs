@@ -38,6 +38,7 @@ pub(crate) struct Monitor {
     /// Until a reload works again.
     pub(crate) reload_error: Mutex<Option<String>>,
     pub(crate) failed_saves: AtomicU64,
+    pub(crate) runtimes: Mutex<Vec<tokio::runtime::Handle>>,
     /// With `--kubernetes`.
     pub(crate) resources: Mutex<Option<Resources>>,
     /// By the limit's name. Only sampled requests take this lock.

@@ -9,6 +9,7 @@ use std::{
 
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
+    sync::OwnedSemaphorePermit,
     time::{Instant, Sleep, sleep},
 };
 
@@ -21,12 +22,18 @@ pub(crate) struct IdleTimeout<S> {
     timer: Pin<Box<Sleep>>,
     step: Duration,
     quiet_steps: u32,
+    _place: Option<OwnedSemaphorePermit>,
 }
 
 impl<S> IdleTimeout<S> {
     pub(crate) fn new(stream: S, timeout: Duration) -> Self {
         let step = timeout / STEPS;
-        Self { stream, timer: Box::pin(sleep(step)), step, quiet_steps: 0 }
+        Self { stream, timer: Box::pin(sleep(step)), step, quiet_steps: 0, _place: None }
+    }
+
+    /// Keeps its place among a port's connections for as long as it is open, which an upgrade takes past HTTP.
+    pub(crate) fn holding(self, place: OwnedSemaphorePermit) -> Self {
+        Self { _place: Some(place), ..self }
     }
 
     fn watch<T>(

@@ -197,7 +197,7 @@ where
         tokio::spawn(connection);
         Ok(Sender::Http2(sender))
     } else {
-        let (sender, connection) = http1::handshake(stream).await?;
+        let (sender, connection) = http1::Builder::new().writev(false).handshake(stream).await?;
         tokio::spawn(connection.with_upgrades());
         Ok(Sender::Http1(sender))
     }

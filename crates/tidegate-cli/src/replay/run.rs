@@ -212,7 +212,7 @@ impl Tally {
             }
             None => {}
         }
-        self.addresses.harm_by_name(address(), time, harm?)
+        harm.and_then(|harm| self.addresses.harm_by_name(address(), time, harm))
     }
 }
 

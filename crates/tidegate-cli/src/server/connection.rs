@@ -1,11 +1,17 @@
 //! One client connection, from the TLS handshake to the drain.
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::{
+    io::{Read, Write},
+    net::{IpAddr, Shutdown},
+    sync::Arc,
+    time::Duration,
+};
 
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpStream,
-    time::{Instant, sleep_until, timeout},
+    sync::OwnedSemaphorePermit,
+    time::timeout,
 };
 use tokio_util::sync::CancellationToken;
 
@@ -15,8 +21,6 @@ use crate::net::{IdleTimeout, ServerTls};
 pub(crate) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 pub(crate) const MAX_HEAD_BYTES: usize = 64 << 10;
 pub(crate) const MAX_STREAMS: u32 = 256;
-/// A client that has only just connected has a request on its way, which a drain should not cut.
-const FIRST_REQUEST_GRACE: Duration = Duration::from_millis(500);
 
 /// A connection, with or without TLS.
 pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
@@ -27,6 +31,8 @@ impl<S: AsyncRead + AsyncWrite + Send + Unpin + 'static> Stream for S {}
 pub(crate) trait Protocol: Send + Sync + 'static {
     /// For the log.
     const NAME: &'static str;
+    /// What a connection over the limit is sent before it is closed.
+    const WHEN_FULL: &'static str = "";
 
     /// Serves one connection. Once `draining` is ready, it takes no new requests.
     fn speak(
@@ -72,11 +78,16 @@ impl<P: Protocol> Port<P> {
     }
 
     /// A connection that fails is the client's affair, and a log line each would feed a flood.
-    pub(super) async fn serve(self: Arc<Self>, stream: std::net::TcpStream, ip: IpAddr) {
+    pub(super) async fn serve(
+        self: Arc<Self>,
+        stream: std::net::TcpStream,
+        ip: IpAddr,
+        place: OwnedSemaphorePermit,
+    ) {
         let Ok(stream) = stream.set_nodelay(true).and_then(|()| TcpStream::from_std(stream)) else {
             return;
         };
-        let stream = IdleTimeout::new(stream, self.idle_timeout);
+        let stream = IdleTimeout::new(stream, self.idle_timeout).holding(place);
         let mut caller =
             Caller { ip: ip.to_canonical(), uses_tls: self.tls.is_some(), has_certificate: false };
         let Some(tls) = &self.tls else {
@@ -94,11 +105,15 @@ impl<P: Protocol> Port<P> {
     }
 
     async fn speak(&self, stream: impl Stream, caller: Caller) {
-        let grace_ends = Instant::now() + FIRST_REQUEST_GRACE;
-        let draining = async {
-            self.draining.cancelled().await;
-            sleep_until(grace_ends).await;
-        };
-        self.protocol.speak(stream, caller, draining).await;
+        self.protocol.speak(stream, caller, self.draining.cancelled()).await;
+    }
+
+    /// Without TLS, the client can be told why.
+    pub(super) fn turn_away(&self, mut stream: std::net::TcpStream) {
+        if self.tls.is_none() {
+            let _ = stream.write_all(P::WHEN_FULL.as_bytes());
+            // Closing with a request unread would reset the connection, and the answer with it.
+            let _ = stream.shutdown(Shutdown::Write).and_then(|()| stream.read(&mut [0; 4_096]));
+        }
     }
 }

@@ -1,9 +1,18 @@
 //! HTTP/1.1 and HTTP/2, for the doors that answer requests.
 
-use std::{convert::Infallible, error::Error, pin::pin, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    error::Error,
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use bytes::Bytes;
-use http::{Request, Response};
+use http::{HeaderValue, Request, Response, Version, header};
 use hyper::{
     body::{Body, Incoming},
     service::service_fn,
@@ -18,6 +27,10 @@ use super::{Caller, MAX_HEAD_BYTES, MAX_STREAMS, Protocol, Stream};
 /// Also how long an HTTP/1 connection may wait between requests. It is above the 60 seconds for
 /// which nginx and most load balancers keep theirs, so that they close first.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(75);
+
+/// Closing a connection between requests would cut one that is on its way. So a drain first gives clients this long
+/// to send another, and to be told with its answer that it was the last.
+const LAST_REQUEST_GRACE: Duration = Duration::from_millis(500);
 
 /// What an HTTP port answers.
 pub(crate) trait Door: Send + Sync + 'static {
@@ -35,6 +48,7 @@ pub(crate) trait Door: Send + Sync + 'static {
 pub(crate) struct Http<D> {
     door: D,
     settings: auto::Builder<TokioExecutor>,
+    is_draining: AtomicBool,
 }
 
 impl<D> Http<D> {
@@ -44,17 +58,23 @@ impl<D> Http<D> {
             .http1()
             .timer(TokioTimer::new())
             .header_read_timeout(HEAD_TIMEOUT)
-            .max_buf_size(MAX_HEAD_BYTES);
+            .max_buf_size(MAX_HEAD_BYTES)
+            // Copying a body after its head is cheaper than the kernel's way through `writev`.
+            .writev(false);
         settings
             .http2()
             .max_concurrent_streams(MAX_STREAMS)
             .max_header_list_size(MAX_HEAD_BYTES as u32);
-        Self { door, settings }
+        Self { door, settings, is_draining: false.into() }
     }
 }
 
 impl<D: Door> Protocol for Http<D> {
     const NAME: &'static str = D::NAME;
+    const WHEN_FULL: &'static str = concat!(
+        "HTTP/1.1 503 Service Unavailable\r\nretry-after: 1\r\nconnection: close\r\ncontent-length: 22\r\n\r\n",
+        "Too many connections.\n"
+    );
 
     async fn speak(
         self: &Arc<Self>,
@@ -62,16 +82,31 @@ impl<D: Door> Protocol for Http<D> {
         caller: Caller,
         draining: impl Future<Output = ()> + Send,
     ) {
-        let service = service_fn(|request| {
+        let service = service_fn(|request: Request<Incoming>| {
             let http = self.clone();
-            async move { Ok::<_, Infallible>(http.door.answer(request, caller).await) }
+            async move {
+                let is_http1 = request.version() < Version::HTTP_2;
+                let mut response = http.door.answer(request, caller).await;
+                if http.is_draining.load(Relaxed) && is_http1 {
+                    response
+                        .headers_mut()
+                        .entry(header::CONNECTION)
+                        .or_insert(HeaderValue::from_static("close"));
+                }
+                Ok::<_, Infallible>(response)
+            }
         });
         let mut connection =
             pin!(self.settings.serve_connection_with_upgrades(TokioIo::new(stream), service));
+        let drained = async {
+            draining.await;
+            self.is_draining.store(true, Relaxed);
+            tokio::time::sleep(LAST_REQUEST_GRACE).await;
+        };
         tokio::select! {
             biased;
             _ = connection.as_mut() => return,
-            () = draining => connection.as_mut().graceful_shutdown(),
+            () = drained => connection.as_mut().graceful_shutdown(),
         }
         let _ = connection.await;
     }

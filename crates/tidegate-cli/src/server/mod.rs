@@ -55,6 +55,9 @@ pub(crate) struct ServerArgs {
     /// The cap on counters held in memory. At the cap, the least used make way for new ones
     #[arg(long, env = "TIDEGATE_MAX_MEMORY", value_name = "SIZE", default_value = "1GiB", value_parser = parse_memory)]
     pub(crate) max_memory: usize,
+    /// The most connections to each port. More are turned away
+    #[arg(long, env = "TIDEGATE_MAX_CONNECTIONS", value_name = "N", default_value = "50000")]
+    max_connections: NonZeroUsize,
     /// Close a client's connection after this long with nothing sent either way
     #[arg(long, env = "TIDEGATE_IDLE_TIMEOUT", value_name = "TIME", default_value = "5m", value_parser = parse_timeout)]
     idle_timeout: Duration,
@@ -100,6 +103,7 @@ pub(crate) struct Server {
     /// Set if the policy from the file is only a part of what is in force.
     own_policy: Option<tokio::sync::watch::Sender<Arc<tidegate::Policy>>>,
     signals: Signals,
+    max_connections: usize,
     idle_timeout: Duration,
     drain_timeout: Duration,
 }
@@ -147,15 +151,18 @@ impl Server {
             })
         })?;
         let threads = args.threads.map_or_else(std::thread::available_parallelism, Ok)?;
+        let workers = Workers::start(threads).context("cannot start the worker threads")?;
+        monitor.runtimes.lock().extend(workers.0.iter().chain([runtime.handle()]).cloned());
         Ok(Self {
             runtime,
-            workers: Arc::new(Workers::start(threads).context("cannot start the worker threads")?),
+            workers: Arc::new(workers),
             lifecycle: Lifecycle::default(),
             engine,
             monitor,
             certificates: Vec::new(),
             own_policy: None,
             signals,
+            max_connections: args.max_connections.get(),
             idle_timeout: args.idle_timeout,
             drain_timeout: args.drain_timeout,
         })
@@ -212,7 +219,12 @@ impl Server {
 
         let port = || Arc::new(Port::new(door(), tls.clone(), self.idle_timeout, &self.lifecycle));
         let ports = (0..self.workers.len()).map(|_| port()).collect();
-        self.lifecycle.work.spawn(self.workers.clone().accept(listener, ports, self.lifecycle()));
+        self.lifecycle.work.spawn(self.workers.clone().accept(
+            listener,
+            ports,
+            self.max_connections,
+            self.lifecycle(),
+        ));
         let is_new = |tls: &_| !self.certificates.iter().any(|known| Arc::ptr_eq(known, tls));
         self.certificates.extend(tls.filter(is_new));
         Ok(address)

@@ -61,7 +61,7 @@ pub(super) async fn follow_policy(
                 Err(format!("{error:#}"))
             }
         };
-        let error = result.err();
+        let error = result.err().inspect(|_| watch.files.retry());
         let is_news = cause != Some(Change::Possible) || error != last_error;
         monitor.reloaded(error.clone(), is_news);
         if is_news {
@@ -110,7 +110,10 @@ pub(super) async fn follow_certificate(tls: Arc<ServerTls>) -> io::Result<()> {
         match tls.reload() {
             Ok(()) if cause == Some(Change::Possible) => {}
             Ok(()) => tracing::info!("certificate reloaded"),
-            Err(error) => tracing::error!("the old certificate stays in force: {error:#}"),
+            Err(error) => {
+                watch.files.retry();
+                tracing::error!("the old certificate stays in force: {error:#}");
+            }
         }
     }
 }

@@ -137,3 +137,21 @@ async fn a_bad_start_says_what_to_change() {
         assert!(code == 2 && output.contains(words), "{flags}: {output}");
     }
 }
+
+#[tokio::test]
+async fn the_systemd_units_commands_run() {
+    let unit = std::fs::read_to_string(
+        crate::support::repository().join("deploy/systemd/tidegate.service"),
+    )
+    .unwrap();
+    let command = |setting: &str| {
+        let line = unit
+            .lines()
+            .find_map(|line| line.strip_prefix(setting)?.strip_prefix("=/usr/local/bin/tidegate "));
+        line.unwrap().replace("/etc/tidegate/", "")
+    };
+    let server =
+        Server::start(Folder::with(&[("policy.yaml", "limits: []")]), &command("ExecStart")).await;
+    assert!(server.folder.output(&command("ExecReload")).await.contains("is valid"));
+    assert!(server.said.contains("state/tidegate/"), "{}", server.said);
+}

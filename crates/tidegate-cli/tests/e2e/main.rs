@@ -4,6 +4,7 @@
 
 mod api;
 mod api_client;
+mod bounds;
 mod commands;
 mod docs;
 mod envoy;
@@ -13,11 +14,13 @@ mod gateways;
 mod jwks;
 mod kubernetes;
 mod lifecycle;
+mod load_scripts;
 mod nginx;
 mod operate;
 mod proxy;
 mod replay;
 mod same_decisions;
+mod spelling;
 mod support;
 mod tls;
 mod work;

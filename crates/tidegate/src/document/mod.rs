@@ -58,6 +58,8 @@ impl Document {
     pub fn parse<T: DeserializeOwned>(&self, example: &str) -> Result<T, LoadError> {
         let options = serde_saphyr::options! {
             with_snippet: false,
+            // One matcher or table may well be used by every limit. What aliases expand to is bounded in any case.
+            budget: serde_saphyr::budget! { enforce_alias_anchor_ratio: false },
             strict_booleans: true,
             non_finite_float_policy: NonFiniteFloatPolicy::PassThrough,
         };
@@ -128,6 +130,10 @@ impl Document {
             // The key may be a secret, and this message goes to logs.
             YamlError::DuplicateMappingKey { .. } => {
                 Problem::new(span, "this key appears twice").fix("keep one of the two")
+            }
+            over @ YamlError::Budget { .. } => {
+                Problem::new(span, UserMessageFormatter.format_message(over))
+                    .fix("move a long list into a CSV table")
             }
             YamlError::MultipleDocuments { .. } => {
                 Problem::new(span, "the file holds more than one YAML document")

@@ -26,6 +26,7 @@ pub struct Watch {
     previous: Vec<Stamp>,
     /// As of the last report. `None` for files that were read before they were being watched.
     reported: Option<Vec<Stamp>>,
+    polls_until_retry: u32,
 }
 
 /// Why the files should be read again.
@@ -53,8 +54,18 @@ impl Watch {
         }
     }
 
+    /// The files could not be used. That may pass by itself, as a lack of file descriptors does, so a change is
+    /// reported as possible in five seconds.
+    pub fn retry(&mut self) {
+        self.polls_until_retry = 50;
+    }
+
     /// Reports a change once it has stood for a whole poll, so that a file is not read half written.
     pub fn poll(&mut self) -> Option<Change> {
+        if self.polls_until_retry == 1 {
+            self.reported = None;
+        }
+        self.polls_until_retry = self.polls_until_retry.saturating_sub(1);
         let stamps: Vec<Stamp> =
             self.files.iter().map(|path| path.metadata().ok().map(stamp)).collect();
         let has_stood = std::mem::replace(&mut self.previous, stamps.clone()) == stamps;

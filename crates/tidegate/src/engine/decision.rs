@@ -40,7 +40,7 @@ pub struct Decision {
     pub(super) shadowed: Option<Recycled<Applied>>,
     /// When the request came, by this node's clock.
     pub(super) began: Micros,
-    deciding: usize,
+    deciding: u32,
     pub(super) store_failed: bool,
     pub(super) waited: Micros,
     /// The concurrency limit in whose line it last stood.
@@ -69,6 +69,7 @@ pub(crate) struct Applied {
 
 impl Applied {
     /// The greatest decides.
+    #[inline]
     pub(super) fn severity(&self) -> impl Ord + use<> {
         let retry = self.outcome.retry();
         let remaining = if retry.is_some() { 0 } else { self.outcome.remaining() };
@@ -96,8 +97,25 @@ impl Decision {
         }
     }
 
-    /// For a request that has only rates to it.
+    /// Charges a request that has only rates to it, all of them in this process.
     #[inline]
+    pub(super) fn in_memory(loaded: Guard<Arc<Loaded>>, charges: &[Planned], now: Micros) -> Self {
+        let mut decision = Self::new(loaded, now, None);
+        let Self { loaded, applied, shadowed, .. } = &mut decision;
+        loaded.memory.decide_all(
+            charges.iter().map(|planned| loaded.charge(planned)),
+            now,
+            true,
+            |nth, outcome| {
+                record(loaded, (applied, shadowed), &charges[nth], outcome, false);
+            },
+        );
+        decision.conclude();
+        decision.count();
+        decision
+    }
+
+    /// The same, for what the stores have already said.
     pub(super) fn of_charges(
         loaded: Guard<Arc<Loaded>>,
         charges: &[Planned],
@@ -118,50 +136,14 @@ impl Decision {
 
     /// Takes in a counter's outcome. Those of one limit and descriptor must come together.
     #[inline]
-    pub(super) fn record(&mut self, planned: &Planned, mut outcome: Outcome, is_set_aside: bool) {
-        let Planned { limit, tier, role, cut, is_ordinary, descriptor, cost, key, .. } = *planned;
-        let own = self.loaded.limit(planned);
-        let moved = if let Role::Gate(moved) = role { Some(moved) } else { None };
-        let counter = key.short();
-        let applied = |outcome| Applied {
-            limit,
-            tier,
-            descriptor,
-            is_set_aside,
-            counter,
-            cost,
+    pub(super) fn record(&mut self, planned: &Planned, outcome: Outcome, is_set_aside: bool) {
+        record(
+            &self.loaded,
+            (&mut self.applied, &mut self.shadowed),
+            planned,
             outcome,
-            moved,
-        };
-        if own.shadow {
-            let shadowed = self.shadowed.get_or_insert_default();
-            match shadowed
-                .last_mut()
-                .filter(|last| (last.limit, last.descriptor) == (limit, descriptor))
-            {
-                Some(last) => {
-                    last.outcome = if last.outcome.fits() { outcome } else { last.outcome };
-                    last.counter = if role == Role::Own { counter } else { last.counter };
-                }
-                None => shadowed.push(applied(outcome)),
-            }
-            return;
-        }
-        // The key's own counter comes after any that belongs to its tier, and names it for all of them.
-        let named = self.applied.last().filter(|last| role == Role::Ban && last.limit == limit);
-        let (counter, cost) = named.map_or((counter, cost), |own| (own.counter, own.cost));
-        if role == Role::Ban {
-            outcome = outcome.with_amounts(own.tiers[tier as usize].rule.capacity(), 0);
-        } else if is_ordinary || cut > 0 {
-            // What is kept from this request is not among what remains for it.
-            let rule = &own.tiers[tier as usize].rule;
-            let most = outcome.capacity() + rule.most_at_once() - rule.capacity();
-            outcome = outcome.with_amounts(
-                outcome.capacity().saturating_sub(planned.cut_from(own, most)),
-                outcome.remaining().saturating_sub(planned.keep(own, || most)),
-            );
-        }
-        self.applied.push(Applied { counter, cost, ..applied(outcome) });
+            is_set_aside,
+        );
     }
 
     /// Adds it to its limits' figures. A refusal counts only for those that refused.
@@ -209,7 +191,7 @@ impl Decision {
             Denial::Listed => None,
             Denial::MissingKey { limit, .. }
             | Denial::StoreDown { limit }
-            | Denial::Banned { limit, .. } => Some(limit),
+            | Denial::Banned { limit, .. } => Some(limit as usize),
         }
     }
 
@@ -232,28 +214,28 @@ impl Decision {
         }
         // A limit that was charged to several counters speaks once, at its worst.
         self.applied.dedup_by(|next, kept| {
-            let same = (next.limit, next.descriptor) == (kept.limit, kept.descriptor);
+            if (next.limit, next.descriptor) != (kept.limit, kept.descriptor) {
+                return false;
+            }
             let rank = |one: &Applied| (one.severity(), one.outcome.delay());
             let capacity = next.outcome.capacity().min(kept.outcome.capacity());
-            if same && rank(next) > rank(kept) {
+            if rank(next) > rank(kept) {
                 (kept.tier, kept.outcome) = (next.tier, next.outcome);
             }
-            if same {
-                kept.counter = next.counter;
-            }
-            if same && kept.moved.is_some() {
+            kept.counter = next.counter;
+            if kept.moved.is_some() {
                 kept.outcome =
                     kept.outcome.with_amounts(capacity, kept.outcome.remaining().min(capacity));
             }
-            same
+            true
         });
         let positions = (0..self.applied.len()).rev();
-        self.deciding = positions.max_by_key(|&at| self.applied[at].severity()).unwrap_or(0);
+        self.deciding = positions.max_by_key(|&at| self.applied[at].severity()).unwrap_or(0) as u32;
     }
 
     #[inline]
     pub(crate) fn deciding(&self) -> Option<&Applied> {
-        self.applied.get(self.deciding)
+        self.applied.get(self.deciding as usize)
     }
 
     pub(crate) fn limit_of(&self, applied: &Applied) -> &Limit {
@@ -263,7 +245,7 @@ impl Decision {
     /// The limit that refused because Redis is down.
     pub(super) fn limit_without_store(&self) -> Option<u32> {
         let Some(Denial::StoreDown { limit }) = self.denial else { return None };
-        Some(limit as u32)
+        Some(limit)
     }
 
     /// Whether its count came with a descriptor, and not from the policy.
@@ -308,7 +290,7 @@ impl Decision {
     pub fn missing_attribute(&self) -> Option<&str> {
         let Some(Denial::MissingKey { limit, part }) = self.denial else { return None };
         let policy = &self.loaded.policy;
-        Some(policy.attributes.name(&policy.limits[limit].key[part]))
+        Some(policy.attributes.name(&policy.limits[limit as usize].key[part]))
     }
 
     /// The deciding limit's figures.
@@ -383,6 +365,51 @@ impl Decision {
     pub fn policy(&self) -> &Policy {
         &self.loaded.policy
     }
+}
+
+#[inline(always)]
+fn record(
+    loaded: &Loaded,
+    (enforced, shadowed): (&mut Recycled<Applied>, &mut Option<Recycled<Applied>>),
+    planned: &Planned,
+    mut outcome: Outcome,
+    is_set_aside: bool,
+) {
+    let Planned { limit, tier, role, cut, is_ordinary, descriptor, cost, key, .. } = *planned;
+    let own = loaded.limit(planned);
+    let moved = if let Role::Gate(moved) = role { Some(moved) } else { None };
+    let counter = key.short();
+    let applied =
+        |outcome| Applied { limit, tier, descriptor, is_set_aside, counter, cost, outcome, moved };
+    if own.shadow {
+        let shadowed = shadowed.get_or_insert_default();
+        match shadowed
+            .last_mut()
+            .filter(|last| (last.limit, last.descriptor) == (limit, descriptor))
+        {
+            Some(last) => {
+                last.outcome = if last.outcome.fits() { outcome } else { last.outcome };
+                last.counter = if role == Role::Own { counter } else { last.counter };
+            }
+            None => shadowed.push(applied(outcome)),
+        }
+        return;
+    }
+    // The key's own counter comes after any that belongs to its tier, and names it for all of them.
+    let named = enforced.last().filter(|last| role == Role::Ban && last.limit == limit);
+    let (counter, cost) = named.map_or((counter, cost), |own| (own.counter, own.cost));
+    if role == Role::Ban {
+        outcome = outcome.with_amounts(own.tiers[tier as usize].rule.capacity(), 0);
+    } else if is_ordinary || cut > 0 {
+        // What is kept from this request is not among what remains for it.
+        let rule = &own.tiers[tier as usize].rule;
+        let most = outcome.capacity() + rule.most_at_once() - rule.capacity();
+        outcome = outcome.with_amounts(
+            outcome.capacity().saturating_sub(planned.cut_from(own, most)),
+            outcome.remaining().saturating_sub(planned.keep(own, || most)),
+        );
+    }
+    enforced.push(Applied { counter, cost, ..applied(outcome) });
 }
 
 impl fmt::Debug for Decision {

@@ -27,6 +27,7 @@ pub(super) fn start(stores: &Arc<Stores>) -> io::Result<()> {
                 Ok(Some(())) => tracing::info!("rate limit policy reloaded"),
                 Ok(None) => {}
                 Err(error) => {
+                    watch.retry();
                     tracing::error!("reload failed, and the old policy stays in force: {error}")
                 }
             }

@@ -17,7 +17,9 @@ use crate::{
     Policy,
     key::digest,
     policy::limit::{Limit, Tier},
-    store::memory::{Amendment, Charge, Fingerprinter, KnownRule, MemoryStore, TooManyRates},
+    store::memory::{
+        Amendment, Charge, Fingerprint, Fingerprinter, KnownRule, MemoryStore, TooManyRates,
+    },
 };
 
 pub(crate) struct Loaded {
@@ -33,7 +35,7 @@ pub(crate) struct Loaded {
     pub(super) by_identity: HashMap<Arc<[u8]>, u32>,
     /// The size of the fleet that the shares were worked out for. `None` without Redis.
     pub(super) nodes: Option<u64>,
-    memory: Arc<MemoryStore>,
+    pub(super) memory: Arc<MemoryStore>,
     #[cfg(feature = "http")]
     pub(crate) labels: Vec<crate::http::Labels>,
 }
@@ -41,6 +43,7 @@ pub(crate) struct Loaded {
 /// How one limit's counters are found.
 pub(super) struct Counters {
     pub(super) fingerprinter: Fingerprinter,
+    pub(super) of_no_key: Fingerprint,
     /// In the order of [`Limit::rules`]: what this node enforces by itself. That is everything, or in
     /// a fleet, its share.
     rules: Vec<KnownRule>,
@@ -93,10 +96,12 @@ impl Loaded {
                         .or(reset.take());
                 }
                 let seeds: [u8; 32] = digest(&[&seed[..], &limit.identity].concat());
+                let fingerprinter = Fingerprinter::new(std::array::from_fn(|nth| {
+                    u64::from_le_bytes(seeds.as_chunks().0[nth])
+                }));
                 Ok(Counters {
-                    fingerprinter: Fingerprinter::new(std::array::from_fn(|nth| {
-                        u64::from_le_bytes(seeds.as_chunks().0[nth])
-                    })),
+                    of_no_key: fingerprinter.of(&[]),
+                    fingerprinter,
                     rules: limit.rules().enumerate().map(own).collect::<Result<_, _>>()?,
                     gates: (0..gates).map(|_| OnceLock::new()).collect(),
                     live: earlier
@@ -146,7 +151,7 @@ impl Loaded {
     }
 
     /// A planned charge, as this node would make it by itself.
-    #[inline]
+    #[inline(always)]
     pub(super) fn charge(&self, planned: &Planned) -> Charge<'_> {
         let (limit, counters) = (self.limit(planned), &self.counters[planned.limit as usize]);
         let own = &counters.rules[planned.rule_index(limit)];

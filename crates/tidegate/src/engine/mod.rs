@@ -158,8 +158,7 @@ impl Engine {
                 Decision::of_charges(Guard::from_inner(loaded), &charges, &charged, now)
             });
         }
-        let charged = stores.charge_in_memory(&loaded, &plan.charges, true, now);
-        Pending::ready(Decision::of_charges(loaded, &plan.charges, &charged, now))
+        Pending::ready(Decision::in_memory(loaded, &plan.charges, now))
     }
 
     /// Takes a backend's own readings, for `adapt`. Each is good for ten seconds.

@@ -68,18 +68,18 @@ pub(super) enum Denial {
     Listed,
     /// By a limit, for want of one part of its key.
     MissingKey {
-        limit: usize,
+        limit: u32,
         part: usize,
     },
     /// By an operator.
     Banned {
-        limit: usize,
+        limit: u32,
         until: Micros,
     },
     /// By a limit with `on_store_error: deny`.
     #[cfg_attr(not(feature = "redis"), allow(dead_code))]
     StoreDown {
-        limit: usize,
+        limit: u32,
     },
 }
 
@@ -245,14 +245,11 @@ impl Loaded {
                 None => policy.index.candidates(&views, &mut found),
             };
             for &limit in limits {
-                let at = limit as usize;
                 match self.plan_limit(limit, source, &views, now, plan)? {
                     Standing::Denies(part) => {
-                        plan.denial = Some(Denial::MissingKey { limit: at, part })
+                        plan.denial = Some(Denial::MissingKey { limit, part })
                     }
-                    Standing::Banned(until) => {
-                        plan.denial = Some(Denial::Banned { limit: at, until })
-                    }
+                    Standing::Banned(until) => plan.denial = Some(Denial::Banned { limit, until }),
                     Standing::MissingKey(_) => plan.skipped.push((limit, Event::MissingKey)),
                     Standing::Unheard => plan.skipped.push((limit, Event::Unheard)),
                     Standing::Unlimited(_) => plan.skipped.push((limit, Event::Allowed)),
@@ -345,7 +342,15 @@ impl Loaded {
                 cost => cost?,
             };
             standing = Standing::Applies(special);
-            plan.is_work |= limit.is_more_than_a_rate();
+            let is_work = limit.is_more_than_a_rate();
+            plan.is_work |= is_work;
+            if !is_work && !limit.counts_each_tier && plan.charges.len() == first_charge {
+                plan.charges.push(Planned {
+                    is_ordinary,
+                    ..self.planned(position, tier, Role::Own, &key.0, cost)
+                });
+                continue;
+            }
             self.each_counter(position, tier, &mut key, cost, |mut charge| {
                 charge.is_ordinary =
                     is_ordinary && !matches!(charge.role, Role::Ban | Role::Strikes);
@@ -412,7 +417,7 @@ impl Loaded {
         Ok(look(&views))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn planned(
         &self,
         limit: u32,
@@ -422,10 +427,14 @@ impl Loaded {
         cost: u64,
     ) -> Planned {
         let counters = &self.counters[limit as usize];
+        let fingerprint =
+            if key.is_empty() { counters.of_no_key } else { counters.fingerprinter.of(key) };
+        // The counter is on its way from memory while the rest is planned.
+        self.memory.prefetch(fingerprint);
         Planned {
             #[cfg(feature = "redis")]
             digest: counters.remote.as_ref().map(|_| digest(key)).unwrap_or_default(),
-            ..Planned::new(limit, tier as u32, role, counters.fingerprinter.of(key), cost)
+            ..Planned::new(limit, tier as u32, role, fingerprint, cost)
         }
     }
 
@@ -438,9 +447,11 @@ impl Loaded {
         key: &mut Parts,
     ) -> Result<(), usize> {
         for (part, read) in limit.key.iter().enumerate() {
-            let found = view.get(read).ok_or(part)?;
-            key.push_number(found.origin);
-            found.value.write_key(self.policy.attributes.ipv6_prefix, key);
+            let written = view.with(read, |found| {
+                key.push_number(found.origin);
+                found.value.write_key(self.policy.attributes.ipv6_prefix, key);
+            });
+            written.ok_or(part)?;
         }
         Ok(())
     }
@@ -468,6 +479,9 @@ impl Loaded {
 
 #[inline]
 pub(super) fn first_override(limit: &Limit, view: &View<'_>) -> Option<usize> {
+    if limit.overrides.is_empty() {
+        return None;
+    }
     let mut found = Candidates::new();
     let candidates = limit.override_index.candidates(std::slice::from_ref(view), &mut found).iter();
     candidates.map(|&at| at as usize).find(|&at| limit.overrides[at].selects.find(view).is_some())

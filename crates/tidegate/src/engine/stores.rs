@@ -142,15 +142,13 @@ impl Stores {
         self.charge_in_memory(loaded, charges, charge, now)
     }
 
-    #[inline]
-    pub(super) fn charge_in_memory(
+    fn charge_in_memory(
         &self,
         loaded: &Loaded,
         charges: &[Planned],
         charge: bool,
         now: Micros,
     ) -> Charged {
-        charges.iter().for_each(|planned| self.memory.prefetch(planned.key));
         let mut charged = Charged {
             answers: Recycled::default(),
             is_admitted: charge,

@@ -2,12 +2,16 @@
 
 use std::{borrow::Cow, net::IpAddr};
 
-use http::{HeaderValue, header, request::Parts};
+use http::{HeaderName, HeaderValue, header, request::Parts};
 
 use crate::{
     Decision, Engine, Pending, RequestError,
     policy::attributes::{Peer, Source},
 };
+
+static FORWARDED_METHOD: HeaderName = HeaderName::from_static("x-forwarded-method");
+static FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
+static FORWARDED_URI: HeaderName = HeaderName::from_static("x-forwarded-uri");
 
 /// The head of an HTTP request, and who sent it.
 #[derive(Clone, Copy, Debug)]
@@ -68,21 +72,23 @@ impl Source for HttpRequest<'_> {
     #[inline]
     fn values<'a>(&'a self, name: &str) -> impl DoubleEndedIterator<Item = Cow<'a, str>> {
         let Parts { method, uri, headers, .. } = self.head;
-        let (single, header) = match (name, self.is_from_gateway()) {
-            ("method", true) if headers.contains_key("x-forwarded-method") => {
-                (None, Some("x-forwarded-method"))
+        let lines = |name: &HeaderName| Some(headers.get_all(name));
+        let (single, lines) = match (name, self.is_from_gateway()) {
+            ("method", true) if headers.contains_key(&FORWARDED_METHOD) => {
+                (None, lines(&FORWARDED_METHOD))
             }
-            ("host", true) if headers.contains_key("x-forwarded-host") => {
-                (None, Some("x-forwarded-host"))
+            ("host", true) if headers.contains_key(&FORWARDED_HOST) => {
+                (None, lines(&FORWARDED_HOST))
             }
-            ("path", true) => (None, Some("x-forwarded-uri")),
+            ("path", true) => (None, lines(&FORWARDED_URI)),
             ("method", _) => (Some(method.as_str()), None),
-            ("host", _) => uri.host().map_or((None, Some("host")), |host| (Some(host), None)),
+            ("host", _) => {
+                uri.host().map_or_else(|| (None, lines(&header::HOST)), |host| (Some(host), None))
+            }
             ("path", _) => (Some(uri.path_and_query().map_or("/", |target| target.as_str())), None),
-            _ => (None, name.strip_prefix("header.")),
+            _ => (None, name.strip_prefix("header.").map(|name| headers.get_all(name))),
         };
-        let lines = header.map(|name| headers.get_all(name)).into_iter().flatten();
-        let lines = lines.map(|line| match line.to_str() {
+        let lines = lines.into_iter().flatten().map(|line| match line.to_str() {
             Ok(ascii) => Cow::Borrowed(ascii),
             Err(_) => String::from_utf8_lossy(line.as_bytes()),
         });

@@ -149,3 +149,25 @@ fn a_reload_that_removes_or_shadows_a_limit_lets_its_waiters_through() {
         assert_eq!((status(&engine), waiting.wait_unless_queued().unwrap().status()), (200, 200));
     }
 }
+
+#[test]
+fn waiters_and_tickets_are_bounded() {
+    let (queueing, _clock) = engine("limits: [{name: l, concurrency: 1, max_wait: 1h}]");
+    let request = Request::new();
+    let mut all: Vec<_> = (0..100_002).map(|_| queueing.submit(&request).unwrap()).collect();
+    let mut answer = |nth: usize| all[nth].wait_unless_queued().map(|decision| decision.status());
+    assert_eq!([answer(100_000), answer(100_001)], [None, Some(503)]);
+
+    let (settling, clock) = engine("limits: []");
+    let hand_out = || {
+        pollster::block_on(
+            settling
+                .hand_out(settling.check(&Request::new().settle()).unwrap().take_ticket().unwrap()),
+        )
+    };
+    let oldest = hand_out();
+    clock.advance(Duration::from_secs(1));
+    let newest = (0..500_001).fold(String::new(), |_, _| hand_out());
+    let finish = |ticket: &str| pollster::block_on(settling.finish(ticket, Ending::success()));
+    assert!(finish(&oldest).is_err() && finish(&newest).is_ok());
+}

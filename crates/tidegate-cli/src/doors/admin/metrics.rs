@@ -246,6 +246,9 @@ impl Admin {
             "0 while the policy's file is not the one in force.",
             u8::from(monitor.reload_error.lock().is_none()),
         );
+        let tasks: usize =
+            monitor.runtimes.lock().iter().map(|runtime| runtime.metrics().num_alive_tasks()).sum();
+        page.one("tidegate_tasks", "One for each connection, and a few for upkeep.", tasks);
         if let Some(resources) = *monitor.resources.lock() {
             let counts = [(true, resources.accepted), (false, resources.rejected)];
             let series = counts.map(|(is_accepted, count)| (label("accepted", is_accepted), count));

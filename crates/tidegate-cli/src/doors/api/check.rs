@@ -17,6 +17,8 @@ use crate::doors::whole_millis;
 
 const MAX_BATCH: usize = 10_000;
 const MAX_ATTRIBUTES: usize = 256;
+/// In bytes, for a decision of one limit.
+const ROOM_FOR_ONE: usize = 300;
 
 pub(super) async fn answer(engine: &Engine, body: &[u8]) -> Result<Response<Bytes>, String> {
     if body.iter().find(|byte| byte.is_ascii_graphic()) != Some(&b'[') {
@@ -34,14 +36,33 @@ pub(super) async fn answer(engine: &Engine, body: &[u8]) -> Result<Response<Byte
         .submit_each(&requests)
         .map_err(|(index, error)| format!("At index {index}: {error}"))?;
     // Until a ticket is handed out, a caller that hangs up releases it.
-    let decisions = join_all(pending).await;
+    let decisions = all(engine, pending.into_iter()).await;
     requests
         .iter()
         .zip(&decisions)
         .for_each(|(request, decision)| engine.observe(request, decision));
     let decided =
-        join_all(decisions.into_iter().map(|decision| with_ticket(engine, decision))).await;
-    Ok(json::respond(200, &decided.iter().map(Answer::from).collect::<Vec<_>>()))
+        all(engine, decisions.into_iter().map(|decision| with_ticket(engine, decision))).await;
+    Ok(json::respond_within(
+        ROOM_FOR_ONE * decided.len(),
+        200,
+        &decided.iter().map(Answer::from).collect::<Vec<_>>(),
+    ))
+}
+
+/// Without Redis nothing here has to wait, and taking turns would cost more than deciding.
+async fn all<T>(
+    engine: &Engine,
+    futures: impl ExactSizeIterator<Item: Future<Output = T>>,
+) -> Vec<T> {
+    if engine.nodes().is_some() {
+        return join_all(futures).await;
+    }
+    let mut results = Vec::with_capacity(futures.len());
+    for future in futures {
+        results.push(future.await);
+    }
+    results
 }
 
 /// The decision, and its ticket if it has one.

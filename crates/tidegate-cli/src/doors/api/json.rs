@@ -2,17 +2,17 @@
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, header};
-use http_body_util::{BodyExt, LengthLimitError, Limited};
+use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
 use serde::{Deserialize, Serialize};
 use tidegate::http::error_response;
 
-use crate::doors::{BODY_TIMEOUT, MAX_BODY_BYTES};
+use crate::doors::body::{BODY_TIMEOUT, Gathered, MAX_BODY_BYTES, Overflow};
 
 pub(in crate::doors) async fn read_body(
     request: Request<Incoming>,
 ) -> Result<Bytes, Response<Bytes>> {
-    let (head, body) = request.into_parts();
+    let (head, mut body) = request.into_parts();
     // A browser lets any page post a form or plain text to loopback, but asks us first about JSON.
     let is_json = |media_type: &HeaderValue| media_type.as_bytes().starts_with(b"application/json");
     if head.headers.contains_key(header::ORIGIN)
@@ -21,18 +21,34 @@ pub(in crate::doors) async fn read_body(
         return Err(error_response(StatusCode::FORBIDDEN, "A web page may not use this API."));
     }
 
-    let too_large =
-        || error_response(StatusCode::PAYLOAD_TOO_LARGE, "The body is larger than 1 MiB.");
     if body.size_hint().lower() > MAX_BODY_BYTES as u64 {
-        return Err(too_large());
+        return Err(refusal(Overflow::TooLarge));
     }
-    match tokio::time::timeout(BODY_TIMEOUT, Limited::new(body, MAX_BODY_BYTES).collect()).await {
-        Ok(Ok(body)) => Ok(body.to_bytes()),
-        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large()),
-        Ok(Err(_)) => Err(error_response(StatusCode::BAD_REQUEST, "The body was cut short.")),
-        Err(_) => {
-            Err(error_response(StatusCode::REQUEST_TIMEOUT, "The body took more than 10 seconds."))
+    let reading = async {
+        let mut gathered = Gathered::default();
+        while !body.is_end_stream()
+            && let Some(frame) = body.frame().await
+        {
+            let frame = frame
+                .map_err(|_| error_response(StatusCode::BAD_REQUEST, "The body was cut short."))?;
+            frame.into_data().map_or(Ok(()), |data| gathered.add(data, 0)).map_err(refusal)?;
         }
+        Ok(gathered.finish())
+    };
+    let too_slow =
+        |_| Err(error_response(StatusCode::REQUEST_TIMEOUT, "The body took more than 10 seconds."));
+    tokio::time::timeout(BODY_TIMEOUT, reading).await.unwrap_or_else(too_slow)
+}
+
+fn refusal(overflow: Overflow) -> Response<Bytes> {
+    match overflow {
+        Overflow::TooLarge => {
+            error_response(StatusCode::PAYLOAD_TOO_LARGE, "The body is larger than 1 MiB.")
+        }
+        Overflow::NoRoom => error_response(
+            StatusCode::SERVICE_UNAVAILABLE,
+            "Too many large bodies are being sent at once.",
+        ),
     }
 }
 
@@ -48,7 +64,12 @@ pub(in crate::doors) fn parse<'a, T: Deserialize<'a>>(body: &'a [u8]) -> Result<
 }
 
 pub(in crate::doors) fn respond(status: u16, body: &impl Serialize) -> Response<Bytes> {
-    let mut json = Vec::with_capacity(512);
+    respond_within(512, status, body)
+}
+
+/// `room` is a guess at its length.
+pub(super) fn respond_within(room: usize, status: u16, body: &impl Serialize) -> Response<Bytes> {
+    let mut json = Vec::with_capacity(room);
     if let Err(error) = serde_json::to_writer(&mut json, body) {
         return error_response(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string());
     }

@@ -2,7 +2,7 @@
 
 use std::{future::poll_fn, pin::pin, task::Poll, time::Duration};
 
-use bytes::{Buf, BufMut, Bytes, BytesMut};
+use bytes::{Buf, BufMut, Bytes};
 use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
 use h2::{RecvStream, server::SendResponse};
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, header};
@@ -16,7 +16,10 @@ use super::{
     standard_services::StandardServices,
 };
 use crate::{
-    doors::{BODY_TIMEOUT, MAX_BODY_BYTES, api::Access},
+    doors::{
+        api::Access,
+        body::{BODY_TIMEOUT, Gathered, MAX_BODY_BYTES, Overflow},
+    },
     server::{Caller, HANDSHAKE_TIMEOUT, Lifecycle, MAX_HEAD_BYTES, MAX_STREAMS, Protocol, Stream},
 };
 
@@ -135,30 +138,32 @@ fn deadline(written: &HeaderValue) -> Result<Duration, Status> {
     read().ok_or_else(|| Status::invalid_argument("grpc-timeout is not a number and a unit"))
 }
 
-/// The call's one message. Nearly always it is one frame, and is not copied.
+/// The call's one message.
 async fn read_message(mut body: RecvStream) -> Result<Bytes, Status> {
-    let (mut first, mut joined) = (Bytes::new(), BytesMut::new());
+    let mut gathered = Gathered::default();
     while let Some(frame) = body.data().await {
         let frame = frame.map_err(|error| Status::cancelled(error.to_string()))?;
         // At once, or calls that wait for their turn would hold the connection's window shut.
         let _ = body.flow_control().release_capacity(frame.len());
-        if first.is_empty() && joined.is_empty() {
-            first = frame;
-        } else {
-            joined.extend_from_slice(&std::mem::take(&mut first));
-            joined.extend_from_slice(&frame);
-        }
-        let so_far = if joined.is_empty() { &first[..] } else { &joined[..] };
-        let announced =
-            so_far.get(1..PREFIX_BYTES).map_or(0, |mut length| length.get_u32() as usize);
-        if announced.max(so_far.len().saturating_sub(PREFIX_BYTES)) > MAX_BODY_BYTES {
-            return Err(Status::resource_exhausted("the message is larger than 1 MiB"));
+        let added = gathered.add(frame, PREFIX_BYTES);
+        let announced = gathered
+            .so_far()
+            .get(1..PREFIX_BYTES)
+            .map_or(0, |mut length| length.get_u32() as usize);
+        match added {
+            Ok(()) if announced <= MAX_BODY_BYTES => {}
+            Err(Overflow::NoRoom) => {
+                return Err(Status::resource_exhausted(
+                    "too many large messages are being sent at once",
+                ));
+            }
+            _ => return Err(Status::resource_exhausted("the message is larger than 1 MiB")),
         }
         if body.is_end_stream() {
             break;
         }
     }
-    let mut message = if joined.is_empty() { first } else { joined.freeze() };
+    let mut message = gathered.finish();
     match (message.try_get_u8(), message.try_get_u32()) {
         (Ok(0), Ok(length)) if length as usize == message.len() => Ok(message),
         (Ok(1), _) => Err(Status::unimplemented("compressed messages are not read")),

@@ -92,6 +92,13 @@ fn joined<'a>(lines: impl Iterator<Item = &'a [u8]>, between: &[u8]) -> Option<H
     HeaderValue::try_from(lines.collect::<Vec<_>>().join(between)).ok()
 }
 
+fn spelt(ip: std::net::IpAddr) -> Option<HeaderValue> {
+    // With room from the start, it is not moved as it grows.
+    let mut text = String::with_capacity(40);
+    std::fmt::Write::write_fmt(&mut text, format_args!("{ip}")).ok()?;
+    HeaderValue::from_str(&text).ok()
+}
+
 pub(super) fn prepare_request(
     head: &mut Parts,
     caller: Caller,
@@ -131,10 +138,15 @@ pub(super) fn prepare_request(
     } else {
         "http"
     }));
-    let peer = caller.ip.to_string();
-    let hops =
-        headers.get_all(FORWARDED_FOR).iter().map(HeaderValue::as_bytes).chain([peer.as_bytes()]);
-    if let Some(hops) = joined(hops, b", ") {
+    let peer = spelt(caller.ip);
+    let hops = match is_trusted && headers.contains_key(FORWARDED_FOR) {
+        true => joined(
+            headers.get_all(FORWARDED_FOR).iter().chain(&peer).map(HeaderValue::as_bytes),
+            b", ",
+        ),
+        false => peer,
+    };
+    if let Some(hops) = hops {
         headers.insert(FORWARDED_FOR, hops);
     }
 

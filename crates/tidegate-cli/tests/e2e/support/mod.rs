@@ -128,7 +128,11 @@ impl Server {
     }
 
     pub(crate) async fn start(folder: Folder, arguments: &str) -> Self {
-        let mut command = folder.command(arguments);
+        let command = folder.command(arguments);
+        Self::spawn(folder, command).await
+    }
+
+    pub(crate) async fn spawn(folder: Folder, mut command: Command) -> Self {
         command.envs(
             ["TIDEGATE_LISTEN", "TIDEGATE_GRPC", "TIDEGATE_ADMIN"]
                 .map(|port| (port, "127.0.0.1:0")),
@@ -275,6 +279,11 @@ impl Wire {
 
     pub(crate) async fn write_bytes(&mut self, bytes: &[u8]) {
         self.0.write_all(bytes).await.unwrap();
+    }
+
+    /// The server may hang up part way.
+    pub(crate) async fn try_write(&mut self, bytes: &[u8]) {
+        let _ = self.0.write_all(bytes).await;
     }
 
     /// Reads until `words` arrive or the connection ends.

@@ -323,7 +323,7 @@ impl<'a> Attempt<'a> {
         let stage = match limit.sharing.on_store_error {
             OnStoreError::Local => Stage::Local,
             OnStoreError::Deny if !limit.shadow => {
-                self.denial = self.denial.or(Some(Denial::StoreDown { limit: position }));
+                self.denial = self.denial.or(Some(Denial::StoreDown { limit: position as u32 }));
                 Stage::Settled
             }
             _ => Stage::Settled,

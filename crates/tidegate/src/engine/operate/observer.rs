@@ -105,7 +105,7 @@ pub(in crate::engine) fn describe(
         let said = decision.applied.iter().chain(decision.shadowed.iter().flatten());
         let said = said.filter(|applied| is_own((applied.limit, applied.descriptor)));
         let banned = match decision.denial {
-            Some(Denial::Banned { limit, .. }) => Some((limit as u32, None)),
+            Some(Denial::Banned { limit, .. }) => Some((limit, None)),
             _ => None,
         };
         for (limit, verdict) in

@@ -23,6 +23,8 @@ use super::value::Value;
 const NOT_BEFORE_LEEWAY: f64 = 30.0;
 /// A signature costs tens of microseconds to check, and a client repeats its token.
 const REMEMBERED_TOKENS: usize = 16_384;
+/// A token can be in any of this many places, so that few push each other out before all are full.
+const PLACES: usize = 16;
 const LONGEST_REMEMBERED_TOKEN: usize = 4_096;
 
 /// Why some text is not a usable JSON Web Key Set.
@@ -86,13 +88,16 @@ struct Key {
 /// What was verified is remembered with the keys, so that withdrawing a key forgets its tokens.
 struct KeySet {
     published: Vec<Key>,
-    verified: Box<[Mutex<Option<Arc<Claims>>>]>,
+    verified: Box<[Mutex<Remembered>]>,
     hasher: foldhash::fast::RandomState,
 }
 
+/// Each by the hash of its token, the oldest first.
+type Remembered = Vec<(u64, Arc<Claims>)>;
+
 impl KeySet {
     fn new(published: Vec<Key>) -> Arc<Self> {
-        let verified = (0..REMEMBERED_TOKENS).map(|_| Mutex::default()).collect();
+        let verified = (0..REMEMBERED_TOKENS / PLACES).map(|_| Mutex::default()).collect();
         Arc::new(Self { published, verified, hasher: Default::default() })
     }
 }
@@ -156,13 +161,20 @@ impl Verifier {
     pub(crate) fn claims(&self, authorization: &str, now: Micros) -> Option<Arc<Claims>> {
         let token = bearer(authorization)?;
         let keys = self.keys.load();
-        let memory = &keys.verified[keys.hasher.hash_one(token) as usize % REMEMBERED_TOKENS];
-        let remembered = memory.lock().clone().filter(|claims| *claims.token == *token);
+        let hash = keys.hasher.hash_one(token);
+        let memory = &keys.verified[hash as usize % keys.verified.len()];
+        let is_it =
+            |(other, claims): &&(u64, Arc<Claims>)| *other == hash && *claims.token == *token;
+        let remembered = memory.lock().iter().find(is_it).map(|(_, claims)| claims.clone());
         let claims = remembered.or_else(|| {
             let claims =
                 Arc::new(Claims { token: token.into(), json: self.verify(token, &keys).ok()? });
             if token.len() <= LONGEST_REMEMBERED_TOKEN {
-                *memory.lock() = Some(claims.clone());
+                let mut memory = memory.lock();
+                if memory.len() == PLACES {
+                    memory.remove(0);
+                }
+                memory.push((hash, claims.clone()));
             }
             Some(claims)
         })?;

@@ -165,6 +165,11 @@ impl<'a> View<'a> {
         self.slot(position)?.as_ref()
     }
 
+    #[inline(always)]
+    fn push_text(&mut self, text: &'a str) {
+        self.values.push(Some(Value::Text(Cow::Borrowed(text)).into()));
+    }
+
     /// Whether the attribute was worked out for this request.
     pub(crate) fn covers(&self, position: usize) -> bool {
         self.slot(position).is_some()
@@ -184,6 +189,19 @@ impl<'a> View<'a> {
             (None, Some(capture)) => self.captured(capture).map(|value| Cow::Owned(value.into())),
             (found, _) => found.map(Cow::Borrowed),
         }
+    }
+
+    /// As [`get`](Self::get), without handing anything back through memory.
+    #[inline(always)]
+    pub(crate) fn with<T>(&self, read: &Read, look: impl FnOnce(&Found<'_>) -> T) -> Option<T> {
+        let captured;
+        Some(look(match self.at(read.position) {
+            Some(found) => found,
+            None => {
+                captured = self.captured(read.capture.as_ref()?)?.into();
+                &captured
+            }
+        }))
     }
 
     pub(crate) fn captured(&self, capture: &Capture) -> Option<Value<'_>> {

@@ -68,6 +68,30 @@ pub(crate) fn exact(target: &str) -> Cow<'_, str> {
     if is_folder && normal != "/" { normal + "/" } else { normal }
 }
 
+/// A target's path, if it has one reading that is in lower case as it stands. Nearly all do, and this finds
+/// out in one pass.
+#[inline]
+pub(crate) fn as_it_stands(target: &str) -> Option<&str> {
+    const IS_ORDINARY: [bool; 256] = {
+        let (mut table, mut byte) = ([false; 256], 0u8);
+        while byte < 128 {
+            table[byte as usize] = !matches!(byte, b'A'..=b'Z' | b'%' | b';' | b'\\' | b'?' | b'#');
+            byte += 1;
+        }
+        table
+    };
+    let (mut end, mut previous) = (0, 0);
+    for &byte in target.as_bytes() {
+        if !IS_ORDINARY[usize::from(byte)] || previous == b'/' && matches!(byte, b'.' | b'/') {
+            break;
+        }
+        (end, previous) = (end + 1, byte);
+    }
+    let is_whole =
+        target.starts_with('/') && matches!(target.as_bytes().get(end), None | Some(b'?' | b'#'));
+    target.get(..end - usize::from(previous == b'/' && end > 1)).filter(|_| is_whole)
+}
+
 fn already_plain(path: &str) -> Option<&str> {
     let needs_work = |pair: &[u8]| matches!(pair, [b'/', b'/' | b'.'] | [_, b'%' | b';' | b'\\']);
     if !path.starts_with('/') || path.as_bytes().windows(2).any(needs_work) {
@@ -118,6 +142,26 @@ mod tests {
             ("/a/..%2Fb", &["/b", "/a/../b", "/a/..%2Fb"]),
         ] {
             assert_eq!(readings(path).as_slice(), expected, "{path}");
+        }
+    }
+
+    #[test]
+    fn the_short_way_agrees_with_the_long() {
+        let letters = ["", "/", ".", "a", "A", "%", ";", "?", "#", "é", "\\"];
+        let spell = |nth: usize| {
+            (0..5).map(|place| letters[nth / 11usize.pow(place) % 11]).collect::<String>()
+        };
+        let short: Vec<_> = (0..11usize.pow(5))
+            .map(spell)
+            .filter(|target| as_it_stands(target).is_some())
+            .collect();
+        assert!(short.contains(&"/a/a/".to_owned()));
+        for target in short {
+            let path = as_it_stands(&target).unwrap();
+            assert!(
+                readings(split_target(&target).0)[..] == [path] && path.to_lowercase() == path,
+                "{target}"
+            );
         }
     }
 

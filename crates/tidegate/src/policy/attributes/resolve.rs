@@ -21,7 +21,6 @@ impl Attributes {
         now: Micros,
         views: &mut Views<'a>,
     ) -> Result<(), RequestError> {
-        let mut at = 0;
         for takes_last in [false, true] {
             let mut resolver = Resolver {
                 attributes: self,
@@ -32,20 +31,23 @@ impl Attributes {
                 #[cfg(feature = "jwt")]
                 claims: None,
             };
-            let mut paths = resolver.path_readings();
-            loop {
-                let path = paths
-                    .pop()
-                    .map(|as_cased| PathReading { folded: fold_case(as_cased.clone()), as_cased });
-                if at > 0 {
-                    views.push(View::default());
+            if takes_last {
+                views.push(View::default());
+            }
+            let target = if self.reads_path { resolver.given("path") } else { None };
+            let plain = if let Some(Cow::Borrowed(target)) = target {
+                path::as_it_stands(target)
+            } else {
+                None
+            };
+            match (target, plain, views.last_mut()) {
+                (Some(target), None, _) => resolver.fill_each_reading(target, views)?,
+                (_, plain, Some(view)) => {
+                    view.path = plain
+                        .map(|path| PathReading { as_cased: path.into(), folded: path.into() });
+                    resolver.fill(view)?;
                 }
-                views[at].path = path;
-                resolver.fill(&mut views[at])?;
-                at += 1;
-                if paths.is_empty() {
-                    break;
-                }
+                (.., None) => {}
             }
             if !resolver.saw_repeat {
                 break;
@@ -68,7 +70,7 @@ struct Resolver<'a, S> {
 }
 
 impl<'a, S: Source> Resolver<'a, S> {
-    #[inline]
+    #[inline(always)]
     fn pick(&mut self, mut values: impl Iterator<Item = Cow<'a, str>>) -> Option<Cow<'a, str>> {
         let first = values.next()?;
         let last = values.last().filter(|last| *last != first);
@@ -76,26 +78,34 @@ impl<'a, S: Source> Resolver<'a, S> {
         Some(last.filter(|_| self.takes_last).unwrap_or(first)).filter(|text| !text.is_empty())
     }
 
-    #[inline]
+    #[inline(always)]
     fn given(&mut self, name: &str) -> Option<Cow<'a, str>> {
         self.pick(self.source.values(name))
     }
 
-    /// In reverse order.
-    fn path_readings(&mut self) -> SmallVec<[Cow<'a, str>; 1]> {
-        let target = if self.attributes.reads_path { self.given("path") } else { None };
-        let mut readings = match target {
-            None => SmallVec::new(),
-            Some(Cow::Borrowed(target)) => path::readings(path::split_target(target).0),
-            Some(Cow::Owned(target)) => {
+    /// The first goes in the last view that there is.
+    #[inline(never)]
+    fn fill_each_reading(
+        &mut self,
+        target: Cow<'a, str>,
+        views: &mut Views<'a>,
+    ) -> Result<(), RequestError> {
+        let readings = match target {
+            Cow::Borrowed(target) => path::readings(path::split_target(target).0),
+            Cow::Owned(target) => {
                 let readings = path::readings(path::split_target(&target).0);
                 readings.into_iter().map(|reading| reading.into_owned().into()).collect()
             }
         };
-        readings.reverse();
-        readings
+        for (at, as_cased) in (views.len() - 1..).zip(readings) {
+            views.resize_with(at + 1, View::default);
+            views[at].path = Some(PathReading { folded: fold_case(as_cased.clone()), as_cased });
+            self.fill(&mut views[at])?;
+        }
+        Ok(())
     }
 
+    #[inline]
     fn fill(&mut self, view: &mut View<'a>) -> Result<(), RequestError> {
         let Attributes { list, tenancy, .. } = self.attributes;
         self.fill_with(
@@ -122,25 +132,41 @@ impl<'a, S: Source> Resolver<'a, S> {
         view: &mut View<'a>,
     ) -> Result<(), RequestError> {
         for attribute in attributes {
-            let found = self.find(attribute, view)?;
-            view.values.push(found);
+            let given = match attribute.derivation {
+                Derivation::Path | Derivation::Holds(_) => None,
+                _ => self.given(&attribute.name),
+            };
+            // The usual cases are written where they stay. Returned through memory, they would stall the copy.
+            match (given, &attribute.derivation, &view.path) {
+                (Some(Cow::Borrowed(text)), ..) if attribute.form.leaves_alone(text) => {
+                    view.push_text(text)
+                }
+                (
+                    None,
+                    Derivation::Path,
+                    &Some(PathReading { folded: Cow::Borrowed(path), .. }),
+                ) => view.push_text(path),
+                (Some(text), ..) => {
+                    let value = attribute
+                        .form
+                        .value(text)
+                        .ok_or_else(|| RequestError::NotAnAddress(attribute.name.clone()))?;
+                    view.values.push(Some(value.into()));
+                }
+                (None, ..) => {
+                    let found = self.derive(&attribute.derivation, view)?;
+                    view.values.push(found);
+                }
+            }
         }
         Ok(())
     }
 
-    #[inline]
-    fn find(
+    fn derive(
         &mut self,
-        attribute: &'a Attribute,
+        derivation: &'a Derivation,
         view: &View<'a>,
     ) -> Result<Option<Found<'a>>, RequestError> {
-        let Attribute { name, form, derivation } = attribute;
-        if !matches!(derivation, Derivation::Path | Derivation::Holds(_))
-            && let Some(text) = self.given(name)
-        {
-            let value = form.value(text).ok_or_else(|| RequestError::NotAnAddress(name.clone()))?;
-            return Ok(Some(value.into()));
-        }
         let value = match derivation {
             Derivation::Nowhere | Derivation::Owner => None,
             Derivation::Holds(any) => any.find(view).and_then(|_| Value::text("true")),

@@ -123,9 +123,13 @@ fn is_header([key, value]: [&str; 2], names: &[&str]) -> bool {
         "key", "apikey", "token", "secret", "from", "id", "name", "user", "userid", "username",
         "ip", "cidr",
     ];
+    const KEY_COLUMNS_IN_CHINESE: &[&str] =
+        &["密钥", "秘钥", "密鑰", "金鑰", "令牌", "用户", "用户名", "账号", "地址"];
     let last_word = key.rsplit_once(' ').map_or(key, |(_, last)| last);
-    let heads_the_keys =
-        names_one_of(key, names) || names_one_of(last_word, KEY_COLUMNS) || key.ends_with("_id");
+    let heads_the_keys = names_one_of(key, names)
+        || names_one_of(last_word, KEY_COLUMNS)
+        || key.ends_with("_id")
+        || KEY_COLUMNS_IN_CHINESE.iter().any(|word| key.ends_with(word));
     // `user` is a likely value as well as a likely heading, but only a key has digits in it.
     let heads_the_values = names_one_of(value, names) || names_one_of(value, &["value"]);
     heads_the_keys || heads_the_values && !key.contains(|c: char| c.is_ascii_digit())
@@ -163,6 +167,7 @@ mod tests {
             "Credential,User\nk-1,ann\nk-2,bo",
             "Customer Key,Customer\nk-1,ann\n#k-3,gone\nk-2,bo",
             "user,api_key\nann,k-1\nbo,k-2",
+            "API 密钥,客户\nk-1,ann\nk-2,bo",
             "# keys, by owner\n\tk-1\tann\n\tk-2\tbo\n\tk-2\tbo\n",
         ] {
             assert_eq!(read(text).unwrap(), ["k-1=ann", "k-2=bo"], "{text:?}");

@@ -84,6 +84,16 @@ impl Form {
         matches!(self, Self::Method | Self::Host | Self::Path)
     }
 
+    /// A quick test for text that is its own value.
+    #[inline]
+    pub(crate) fn leaves_alone(self, text: &str) -> bool {
+        match self {
+            Self::Text => true,
+            Self::Method => !text.bytes().any(|byte| byte.is_ascii_lowercase()),
+            _ => false,
+        }
+    }
+
     /// `None` if an address is needed and this is not one.
     #[inline]
     pub(crate) fn value(self, text: Cow<'_, str>) -> Option<Value<'_>> {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use regex::RegexBuilder;
+use regex_automata::{meta::Regex, util::syntax};
 
 use super::{Compiler, clients::not_a_network};
 use crate::{
@@ -136,6 +136,30 @@ impl Compiler<'_> {
         }
     }
 
+    fn regex(&mut self, written: &At<String>, form: Form) -> Result<Regex, Problem> {
+        let too_large = || {
+            let fix =
+                "a repeated `\\w` or `\\d` covers every script; write `[A-Za-z0-9_]` or `[0-9]`";
+            written.problem("the regular expressions take too much memory").fix(fix)
+        };
+        if self.regex_bytes_left == 0 {
+            return Err(too_large());
+        }
+        // A decoded `%0A` must not get a path past `.*`.
+        let syntax =
+            syntax::Config::new().case_insensitive(form.ignores_case()).dot_matches_new_line(true);
+        let built = Regex::builder().syntax(syntax).build(written).map_err(|error| {
+            let Some(error) = error.syntax_error().map(ToString::to_string) else {
+                self.regex_bytes_left = 0;
+                return too_large();
+            };
+            let cause = error.lines().last().unwrap_or_default().trim_start_matches("error: ");
+            written.problem(format!("this is not a regular expression: {cause}"))
+        })?;
+        self.regex_bytes_left = self.regex_bytes_left.saturating_sub(built.memory_usage());
+        Ok(built)
+    }
+
     /// Returns the value in words.
     fn add_to_test(
         &mut self,
@@ -147,24 +171,7 @@ impl Compiler<'_> {
             TextOr::Text(text) => text,
             TextOr::Retyped => self.document.text().get(value.span.clone()).unwrap_or_default(),
             TextOr::Map(RegexSpec { regex }) => {
-                // A decoded `%0A` must not get a path past `.*`.
-                let mut builder = RegexBuilder::new(regex);
-                if let Some(left) = &mut self.regexes_left {
-                    let too_many =
-                        || regex.problem("a resource can have at most 64 regular expressions");
-                    *left = left.checked_sub(1).ok_or_else(too_many)?;
-                    builder.size_limit(1 << 20);
-                }
-                let built = builder
-                    .case_insensitive(form.ignores_case())
-                    .dot_matches_new_line(true)
-                    .build();
-                test.regexes.push(built.map_err(|error| {
-                    let error = error.to_string();
-                    let cause =
-                        error.lines().last().unwrap_or_default().trim_start_matches("error: ");
-                    regex.problem(format!("this is not a regular expression: {cause}"))
-                })?);
+                test.regexes.push(self.regex(regex, form)?);
                 return Ok(format!("matched by /{}/", regex.value));
             }
         };

@@ -26,6 +26,9 @@ use crate::document::{At, Document, LoadError, OneOrMany, Problem, read_text};
 use attributes::Names;
 use matcher::Scope;
 
+/// A few characters of a regular expression can stand for megabytes.
+const MAX_REGEX_BYTES: usize = 256 << 20;
+
 struct Compiler<'a> {
     document: &'a Document,
     attributes: Attributes,
@@ -39,8 +42,9 @@ struct Compiler<'a> {
     /// Of all the text that was read.
     digest: DefaultHasher,
     has_jwt: bool,
-    /// Set for a resource, whose author is not trusted with the server's memory or its files.
-    regexes_left: Option<usize>,
+    regex_bytes_left: usize,
+    /// Its author is not trusted with the server's files.
+    is_resource: bool,
 }
 
 pub(super) fn compile(spec: &PolicySpec, document: &Document) -> Result<Policy, LoadError> {
@@ -113,7 +117,8 @@ impl<'a> Compiler<'a> {
             files: vec![document.path().to_owned()],
             digest: DefaultHasher::new(),
             has_jwt: spec.jwt.is_some(),
-            regexes_left: None,
+            regex_bytes_left: MAX_REGEX_BYTES,
+            is_resource: false,
         };
         document.text().hash(&mut compiler.digest);
         if spec.limits.is_none() && spec.deny.is_none() && spec.namespaces.is_none() {
@@ -136,10 +141,6 @@ impl<'a> Compiler<'a> {
             }
         }
         specs.iter().filter_map(|limit| self.limit(limit)).collect()
-    }
-
-    fn is_resource(&self) -> bool {
-        self.regexes_left.is_some()
     }
 
     /// The value, or `None` with the problem noted.
@@ -173,7 +174,7 @@ impl<'a> Compiler<'a> {
         written: &str,
         max_bytes: u64,
     ) -> Result<String, Problem> {
-        if self.is_resource() {
+        if self.is_resource {
             return Err(at
                 .problem("a resource cannot name a file")
                 .fix("write the table out as a map"));

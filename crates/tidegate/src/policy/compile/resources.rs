@@ -25,7 +25,7 @@ use crate::{
     },
 };
 
-const MOST_REGEXES: usize = 64;
+const MAX_REGEX_BYTES: usize = 4 << 20;
 
 /// One version of a namespace's policy. Its limits are named `namespace/name/limit`.
 #[derive(Debug)]
@@ -177,7 +177,7 @@ impl Joined {
         let Resource { namespace, name, document, spec } = resource;
         let (before, prefix) = (self.attributes.list.len(), format!("{namespace}/{name}/"));
         let mut compiler = Compiler::new(spec, document, std::mem::take(&mut self.attributes));
-        compiler.regexes_left = Some(MOST_REGEXES);
+        (compiler.is_resource, compiler.regex_bytes_left) = (true, MAX_REGEX_BYTES);
         #[cfg(feature = "jwt")]
         {
             compiler.has_jwt = compiler.attributes.verifier.is_some();

@@ -6,7 +6,7 @@ mod pattern;
 use std::{fmt, sync::Arc};
 
 use foldhash::HashSet;
-use regex::Regex;
+use regex_automata::meta::Regex;
 
 use super::attributes::{Read, View, address::Networks, value::Value};
 pub(crate) use index::{Candidates, Index};
@@ -54,22 +54,28 @@ impl AnyOf {
     }
 
     /// The first matcher that holds.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn find(&self, view: &View<'_>) -> Option<&Matcher> {
         if self.is_empty() {
             return None;
         }
+        self.search(view)
+    }
+
+    fn search(&self, view: &View<'_>) -> Option<&Matcher> {
+        let holds = |matcher: &&Matcher| matcher.failure(view).is_none();
+        if let [only] = &self.matchers[..] {
+            return Some(only).filter(holds);
+        }
         let mut found = Candidates::new();
         let candidates = self.index.candidates(std::slice::from_ref(view), &mut found).iter();
-        candidates
-            .map(|&at| &self.matchers[at as usize])
-            .find(|matcher| matcher.failure(view).is_none())
+        candidates.map(|&at| &self.matchers[at as usize]).find(holds)
     }
 
     /// For what works in the caller's favour: it must hold however the request is read.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn holds_for_all(&self, views: &[View<'_>]) -> bool {
-        views.iter().all(|view| self.find(view).is_some())
+        !self.is_empty() && views.iter().all(|view| self.find(view).is_some())
     }
 }
 
@@ -77,14 +83,15 @@ impl Matcher {
     /// The first condition that does not hold.
     #[inline]
     pub(crate) fn failure(&self, view: &View<'_>) -> Option<&Condition> {
-        let holds = |condition: &Condition| {
-            view.get(&condition.read).is_some_and(|found| condition.test.passes(&found.value))
+        let holds = |Condition { read, test, .. }: &Condition| {
+            view.with(read, |found| test.passes(&found.value)) == Some(true)
         };
         self.0.iter().find(|condition| !holds(condition))
     }
 }
 
 impl Test {
+    #[inline]
     fn passes(&self, value: &Value<'_>) -> bool {
         let has_shape = |text: &str| {
             self.patterns.iter().any(|pattern| pattern.matches(text))

@@ -162,6 +162,7 @@ impl MemoryStore {
 
     /// Asks every counter and, if `charge` is set, charges all or none. It reports each one's position and outcome, in order. No counter may
     /// appear twice.
+    #[inline]
     pub(crate) fn decide_all<'a>(
         &self,
         charges: impl ExactSizeIterator<Item = Charge<'a>> + Clone,
@@ -169,32 +170,34 @@ impl MemoryStore {
         charge: bool,
         mut report: impl FnMut(usize, Outcome),
     ) {
+        const UNLOCKED: usize = usize::MAX;
         if charges.len() == 1 && charge {
             return charges.for_each(|one| report(0, self.charge(one.key, one.rule, one.ask, now)));
         }
         self.sweep_if_due(now);
 
-        // Locks are always taken in one order, so two requests cannot each wait for the other.
-        let mut order: SmallVec<[usize; 8]> =
-            charges.clone().map(|c| self.shared.shard_of(c.key)).collect();
-        order.sort_unstable();
-        order.dedup();
-        let mut locked: SmallVec<[_; 8]> = order.iter().map(|&at| self.lock(at, now)).collect();
-        let position = |key| order.partition_point(|&at| at < self.shared.shard_of(key));
+        // Locks are always taken in one order, so two requests cannot each wait for the other. Each is for the
+        // least shard that is still needed, which for the usual few is quicker than sorting them.
+        let mut places: SmallVec<[_; 4]> =
+            charges.clone().map(|one| (self.shared.shard_of(one.key), UNLOCKED)).collect();
+        let (places, mut locked) = (&mut places[..], SmallVec::<[_; 4]>::new());
+        while let Some(&(least, _)) = places.iter().filter(|(_, lock)| *lock == UNLOCKED).min() {
+            places
+                .iter_mut()
+                .filter(|(shard, _)| *shard == least)
+                .for_each(|(_, lock)| *lock = locked.len());
+            locked.push(self.lock(least, now));
+        }
 
+        let (locked, parts) = (&mut locked[..], charges.zip(&*places));
         let all_fit = charge
-            && charges.clone().all(|Charge { key, rule, ask, shadow }| {
-                shadow || locked[position(key)].fits(&self.shared, key, rule, ask)
+            && parts.clone().all(|(Charge { key, rule, ask, shadow }, &(_, lock))| {
+                shadow || locked[lock].fits(&self.shared, key, rule, ask)
             });
-        for (nth, Charge { key, rule, ask, .. }) in charges.enumerate() {
+        for (nth, (Charge { key, rule, ask, .. }, &(_, lock))) in parts.enumerate() {
             report(
                 nth,
-                locked[position(key)].decide(
-                    &self.shared,
-                    key,
-                    rule,
-                    Ask { charge: all_fit, ..ask },
-                ),
+                locked[lock].decide(&self.shared, key, rule, Ask { charge: all_fit, ..ask }),
             );
         }
     }

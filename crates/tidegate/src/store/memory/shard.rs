@@ -38,14 +38,7 @@ impl Shard {
         known: &KnownRule,
         ask: Ask,
     ) -> Outcome {
-        // Nearly every call is for a known key of a bucket. Kept apart from the general case, that
-        // compiles to a few dozen instructions with the state in registers.
-        if known.rule.is_bucket()
-            && let Ok(at) = self.table.find(key)
-            && let slot = self.table.slot_mut(at)
-            && let Content::Word(word) = slot.content()
-            && slot.rule() == known.id
-        {
+        if let Some((slot, word)) = known_bucket(&mut self.table, key, known) {
             let mut state = State::Word(word);
             let outcome = known.rule.decide(&mut state, self.now, ask, |_| false);
             if let State::Word(word) = state {
@@ -128,6 +121,7 @@ impl Shard {
         self.visit(shared, key, known, |state, _| *state = saved);
     }
 
+    #[inline(always)]
     pub(super) fn fits(
         &mut self,
         shared: &Shared,
@@ -135,10 +129,22 @@ impl Shard {
         known: &KnownRule,
         ask: Ask,
     ) -> bool {
+        match known_bucket(&mut self.table, key, known) {
+            Some((_, word)) => known.rule.fits(&State::Word(word), self.now, ask.needed()),
+            None => self.fits_in_general(shared, key, known, ask),
+        }
+    }
+
+    #[inline(never)]
+    fn fits_in_general(
+        &mut self,
+        shared: &Shared,
+        key: Fingerprint,
+        known: &KnownRule,
+        ask: Ask,
+    ) -> bool {
         let now = self.now;
-        self.visit(shared, key, known, |state, _| {
-            known.rule.fits(state, now, ask.cost.max(1).saturating_add(ask.keep))
-        })
+        self.visit(shared, key, known, |state, _| known.rule.fits(state, now, ask.needed()))
     }
 
     /// Runs `act` on a counter's state in the terms of `known`, and stores what it leaves. `act`
@@ -282,6 +288,25 @@ impl Shard {
             shared.budget.settle_history(self.spilled.remove(index).heap_bytes(), 0);
         }
     }
+}
+
+/// Nearly every call is for a known key of a bucket. Kept apart from the general case, that compiles to a few
+/// dozen instructions with the state in registers.
+#[inline(always)]
+fn known_bucket<'a>(
+    table: &'a mut Table,
+    key: Fingerprint,
+    known: &KnownRule,
+) -> Option<(&'a mut Slot, u128)> {
+    if known.rule.is_bucket()
+        && let Ok(at) = table.find(key)
+        && let slot = table.slot_mut(at)
+        && let Content::Word(word) = slot.content()
+        && slot.rule() == known.id
+    {
+        return Some((slot, word));
+    }
+    None
 }
 
 /// Takes memory from the budget for a history. Permits get it regardless, as merging two would lose one.

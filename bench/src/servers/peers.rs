@@ -1,0 +1,130 @@
+//! Each door beside the program that people would otherwise run.
+
+use std::time::Duration;
+
+use tidegate_testkit::Redis;
+
+use super::{
+    callers::Door,
+    load::{closed_loop, open_loop},
+    setup::{Server, WINDOW, policy},
+};
+use crate::{
+    measure::{Keys, median, medians},
+    process::peak_memory,
+};
+
+const KEYS: u64 = 10_000;
+const DECISIONS: u64 = 60_000;
+
+fn cost(server: Option<&Server>, door: Door) -> impl FnMut() -> f64 {
+    let mut seed = 0;
+    move || {
+        seed += 1;
+        let Some(server) = server else { return f64::NAN };
+        let calls = if let Door::Array(length) = door { 5 * DECISIONS / length } else { DECISIONS };
+        closed_loop(&server.program, &server.target(door), Keys::new(KEYS, seed), calls).micros
+    }
+}
+
+fn row(work: &str, ours: f64, peer: &str, theirs: f64) {
+    match theirs.is_nan() {
+        true => println!("{work:<34} {ours:>9.2}"),
+        false => {
+            println!("{work:<34} {ours:>9.2}  {peer:<22} {theirs:>9.2} ({:.2}x)", theirs / ours)
+        }
+    }
+}
+
+pub(super) fn run() {
+    let (backend, redis) = (Server::backend(), Redis::start());
+    let tidegate =
+        |flags: &str| Server::tidegate(&[("policy.yaml", &policy(WINDOW))], &backend, flags);
+    let (ours, nginx, limitador) =
+        (tidegate(""), Server::nginx(&backend), Server::limitador("memory"));
+    if limitador.is_none() {
+        println!("LIMITADOR_BIN is not set, so there is no Limitador to compare with.");
+    }
+    let (bare, on_redis) = (tidegate("--grpc-bare"), tidegate(&format!("--redis {}", redis.url())));
+    let limitador_on_redis = Server::limitador(&format!("redis {}", redis.url()));
+
+    println!("Servers: µs of CPU time for each decision, with 64 calls in flight over {KEYS} keys");
+    for (work, server, door, name, peer, their_door) in [
+        ("gRPC", &ours, Door::Grpc, "Limitador", limitador.as_ref(), Door::Grpc),
+        ("gRPC, --grpc-bare", &bare, Door::Grpc, "Limitador", limitador.as_ref(), Door::Grpc),
+        (
+            "gRPC on Redis",
+            &on_redis,
+            Door::Grpc,
+            "Limitador",
+            limitador_on_redis.as_ref(),
+            Door::Grpc,
+        ),
+        ("/v1/check", &ours, Door::Check, "Limitador", limitador.as_ref(), Door::LimitadorCheck),
+        (
+            "/v1/check, arrays of 100",
+            &ours,
+            Door::Array(100),
+            "our single calls",
+            Some(&ours),
+            Door::Check,
+        ),
+        ("/v1/auth", &ours, Door::Auth, "nginx limit_req", Some(&nginx), Door::Auth),
+        ("The proxy", &ours, Door::Proxy, "nginx limit_req", Some(&nginx), Door::Proxy),
+    ] {
+        let [ours, theirs] = medians([&mut cost(Some(server), door), &mut cost(peer, their_door)]);
+        row(work, ours, name, theirs);
+    }
+
+    for (name, doors) in
+        [("gRPC", [Door::Grpc; 2]), ("/v1/check", [Door::Check, Door::LimitadorCheck])]
+    {
+        compare_latency(name, [Some(&ours), limitador.as_ref()], doors);
+    }
+
+    println!("\nBytes of the server's memory for each of a million keys");
+    let [ours, theirs] =
+        [Some(tidegate("")), Server::limitador("memory --cache 2000000")].map(|server| {
+            let Some(server) = server else { return f64::NAN };
+            let fill = |keys: u64, calls| {
+                closed_loop(
+                    &server.program,
+                    &server.target(Door::Grpc),
+                    Keys::new(keys, 0).in_turn(),
+                    calls,
+                );
+                peak_memory(server.program.id()).expect("Linux's /proc") as f64
+            };
+            let before = fill(1, DECISIONS);
+            (fill(1_000_000, 1_000_000) - before) / 1e6
+        });
+    row("At its highest", ours, "Limitador", theirs);
+}
+
+fn compare_latency(name: &str, servers: [Option<&Server>; 2], doors: [Door; 2]) {
+    let last = usize::from(servers[1].is_some());
+    let Some(slower) = servers[last] else { return };
+    let rate = closed_loop(
+        &slower.program,
+        &slower.target(doors[last]),
+        Keys::new(KEYS, 1),
+        2 * DECISIONS,
+    )
+    .calls_a_second
+        / 2.0;
+    println!(
+        "\n{name}, open loop at {rate:.0} calls a second, half of {} peak: latency in µs",
+        ["our", "Limitador's"][last]
+    );
+    let measure = |nth: usize| {
+        let run = |server: &Server| {
+            open_loop(&server.target(doors[nth]), Keys::new(KEYS, 1), rate, Duration::from_secs(2))
+        };
+        servers[nth].map_or([f64::NAN; 3], run)
+    };
+    let rounds: [_; 5] = std::array::from_fn(|_| [measure(0), measure(1)]);
+    for (at, share) in ["p50", "p99", "p99.9"].into_iter().enumerate() {
+        let [ours, theirs] = [0, 1].map(|nth| median(rounds.map(|round| round[nth][at])));
+        row(share, ours, "Limitador", theirs);
+    }
+}
