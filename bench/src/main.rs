@@ -28,6 +28,7 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("polite", polite::run),
     ("servers", servers::beside_peers),
     ("server-grid", servers::grid),
+    ("variations", servers::variations),
     ("replay", replay::run),
     ("overload", overload::run),
 ];

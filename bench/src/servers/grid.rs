@@ -8,11 +8,15 @@ use std::{
     time::Duration,
 };
 
+use aws_lc_rs::{
+    rand::SystemRandom,
+    signature::{ECDSA_P256_SHA256_FIXED_SIGNING, EcdsaKeyPair},
+};
 use jsonwebtoken::{EncodingKey, Header, jwk::Jwk};
 use serde_json::json;
 use tidegate::Algorithm;
 use tidegate_testkit::Redis;
-use tokio_rustls::rustls::{ClientConfig, RootCertStore, crypto::aws_lc_rs};
+use tokio_rustls::rustls::{ClientConfig, RootCertStore, crypto::aws_lc_rs::default_provider};
 
 use super::{
     callers::{Door, Target},
@@ -83,8 +87,11 @@ pub(super) fn run() {
             print_row(name, cells, rows.iter().map(|(_, cells)| &cells[..]))
         });
     }
-    println!("\n/v1/auth in memory, with one thing changed");
-    let rows = variations(&backend);
+}
+
+pub(super) fn vary() {
+    println!("/v1/auth in memory, with one thing changed: µs");
+    let rows = variations(&Server::backend());
     rows.iter().for_each(|(name, cost)| print_row(name, &[*cost], [&[rows[0].1][..]]));
 }
 
@@ -116,7 +123,7 @@ fn variations(backend: &Server) -> Vec<(&'static str, f64)> {
         );
         roots.add(certificate.cert.der().clone()).expect("a root");
         let tls = Some(Arc::new(
-            ClientConfig::builder_with_provider(aws_lc_rs::default_provider().into())
+            ClientConfig::builder_with_provider(default_provider().into())
                 .with_safe_default_protocol_versions()
                 .expect("TLS")
                 .with_root_certificates(roots)
@@ -125,8 +132,11 @@ fn variations(backend: &Server) -> Vec<(&'static str, f64)> {
         cost(&server, &Target { tls, ..server.target(Door::Auth) }, &keys)
     };
     let with_tokens = |users: u64| {
-        let key = EncodingKey::from_ec_der(&certificate.signing_key.serialize_der());
-        let header = Header::new(jsonwebtoken::Algorithm::ES256);
+        let pair =
+            EcdsaKeyPair::generate_pkcs8(&ECDSA_P256_SHA256_FIXED_SIGNING, &SystemRandom::new())
+                .expect("a key");
+        let (key, header) =
+            (EncodingKey::from_ec_der(pair.as_ref()), Header::new(jsonwebtoken::Algorithm::ES256));
         let jwks =
             json!({"keys": [Jwk::from_encoding_key(&key, header.alg).expect("a key")]}).to_string();
         let policy =

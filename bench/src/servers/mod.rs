@@ -21,6 +21,10 @@ pub(crate) fn grid() {
     on_second_core(grid::run);
 }
 
+pub(crate) fn variations() {
+    on_second_core(grid::vary);
+}
+
 pub(crate) fn flood() {
     on_second_core(flood::run);
 }

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     measure::{Keys, median, medians},
-    process::peak_memory,
+    process::{memory, peak_memory},
 };
 
 const KEYS: u64 = 10_000;
@@ -85,7 +85,7 @@ pub(super) fn run() {
     println!("\nBytes of the server's memory for each of a million keys");
     let [ours, theirs] =
         [Some(tidegate("")), Server::limitador("memory --cache 2000000")].map(|server| {
-            let Some(server) = server else { return f64::NAN };
+            let Some(server) = server else { return [f64::NAN; 2] };
             let fill = |keys: u64, calls| {
                 closed_loop(
                     &server.program,
@@ -93,12 +93,15 @@ pub(super) fn run() {
                     Keys::new(keys, 0).in_turn(),
                     calls,
                 );
-                peak_memory(server.program.id()).expect("Linux's /proc") as f64
+                std::thread::sleep(Duration::from_secs(2));
+                [memory, peak_memory]
+                    .map(|read| read(server.program.id()).expect("Linux's /proc") as f64)
             };
-            let before = fill(1, DECISIONS);
-            (fill(1_000_000, 1_000_000) - before) / 1e6
+            let [before, _] = fill(1, DECISIONS);
+            fill(1_000_000, 1_000_000).map(|after| (after - before) / 1e6)
         });
-    row("At its highest", ours, "Limitador", theirs);
+    row("Two seconds after the last", ours[0], "Limitador", theirs[0]);
+    row("At the highest, while they came", ours[1], "Limitador", theirs[1]);
 }
 
 fn compare_latency(name: &str, servers: [Option<&Server>; 2], doors: [Door; 2]) {

@@ -91,16 +91,14 @@ async fn keep_sending(nodes: &[Node], tally: &Tally, path: &str, seed: u64) {
             30_000
         });
         match tokio::time::timeout(patience, exchange).await {
-            Ok(Ok(200)) => {
-                drop(tally.admitted_by_total.fetch_add((path == "/total").into(), SeqCst))
-            }
+            Ok(Ok(200)) => _ = tally.admitted_by_total.fetch_add((path == "/total").into(), SeqCst),
             Ok(Ok(429 | 503)) => {}
             Ok(Err(error)) if error.is_connect() => continue,
             Ok(other) => {
                 eprintln!("failed: {other:?}");
                 tally.failed.fetch_add(1, SeqCst);
             }
-            Err(_) => drop(tally.hung_up.fetch_add(1, SeqCst)),
+            Err(_) => _ = tally.hung_up.fetch_add(1, SeqCst),
         }
         tally.sent.fetch_add(1, SeqCst);
         tokio::time::sleep(Duration::from_millis(10)).await;

@@ -56,6 +56,8 @@ serviceMonitor:
 threads: 2
 # The cap on counters. Keep it to half of the memory limit.
 maxMemory: 256MiB
+# For each port.
+maxConnections: 4000
 resources:
   requests: {cpu: 100m, memory: 512Mi}
   limits: {memory: 512Mi}

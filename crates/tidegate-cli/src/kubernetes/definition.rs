@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 use tidegate::{Policy, policy::Resource};
 
-use super::{GROUP, KIND, PLURAL, VERSION};
+use super::object::{GROUP, KIND, PLURAL, VERSION};
 
 pub(crate) fn definition() -> anyhow::Result<String> {
     let mut policy: Value = serde_json::from_str(&Policy::json_schema())?;

@@ -1,6 +1,7 @@
 //! `serve --kubernetes`: watches `RateLimitPolicy` resources, joins them to the server's own policy, and reports on each.
 
 mod definition;
+mod object;
 mod tracked;
 mod version;
 
@@ -18,7 +19,7 @@ use anyhow::Context;
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use kube::{
     Api, Client, ResourceExt,
-    api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams},
+    api::{Patch, PatchParams},
     runtime::watcher::{self, Event},
 };
 use serde_json::Value;
@@ -30,12 +31,8 @@ use tokio::{
 
 use crate::monitor::{Monitor, Resources};
 pub(crate) use definition::definition;
+use object::{Object, PLURAL};
 use tracked::Tracked;
-
-const GROUP: &str = "tidegate.dev";
-const VERSION: &str = "v1alpha1";
-const KIND: &str = "RateLimitPolicy";
-const PLURAL: &str = "ratelimitpolicies";
 
 /// After a failure. It is short, so that a change made during an outage is soon in force.
 const RETRY_AFTER: Duration = Duration::from_secs(1);
@@ -63,7 +60,7 @@ pub(crate) struct KubernetesArgs {
 
 pub(crate) struct Cluster {
     client: Client,
-    kind: ApiResource,
+
     /// `None` for all.
     namespace: Option<String>,
     selector: String,
@@ -86,10 +83,6 @@ impl KubernetesArgs {
         Ok(Cluster {
             awaited,
             client,
-            kind: ApiResource::from_gvk_with_plural(
-                &GroupVersionKind::gvk(GROUP, VERSION, KIND),
-                PLURAL,
-            ),
             namespace: (!self.all_namespaces).then_some(namespace),
             selector: self.selector.clone().unwrap_or_default(),
         })
@@ -100,15 +93,14 @@ impl KubernetesArgs {
 struct Known {
     resources: BTreeMap<Key, Tracked>,
     /// A listing that is under way. Until it is whole, the old resources stay.
-    listing: Vec<DynamicObject>,
+    listing: Vec<Object>,
     has_listed: bool,
     is_stale: bool,
 }
 
 impl Known {
-    fn take_in(&mut self, event: Event<DynamicObject>) {
-        let key =
-            |object: &DynamicObject| (object.namespace().unwrap_or_default(), object.name_any());
+    fn take_in(&mut self, event: Event<Object>) {
+        let key = |object: &Object| (object.namespace().unwrap_or_default(), object.name_any());
         match event {
             Event::Init => self.listing.clear(),
             Event::InitApply(object) => self.listing.push(object),
@@ -133,10 +125,10 @@ impl Known {
 }
 
 impl Cluster {
-    fn api(&self, namespace: Option<&str>) -> Api<DynamicObject> {
+    fn api(&self, namespace: Option<&str>) -> Api<Object> {
         match namespace {
-            Some(namespace) => Api::namespaced_with(self.client.clone(), namespace, &self.kind),
-            None => Api::all_with(self.client.clone(), &self.kind),
+            Some(namespace) => Api::namespaced(self.client.clone(), namespace),
+            None => Api::all(self.client.clone()),
         }
     }
 

@@ -2,12 +2,12 @@
 
 use std::{sync::Arc, time::Duration};
 
-use kube::{ResourceExt, api::DynamicObject};
+use kube::ResourceExt;
 use serde_json::{Value, json};
 use tidegate::policy::{Resource, ResourceReport};
 use tokio::time::Instant;
 
-use super::version::Version;
+use super::{object::Object, version::Version};
 
 /// Replicas disagree while the server's own policy is changing, and must not overwrite each other without end.
 const REWRITE_AFTER: Duration = Duration::from_secs(30);
@@ -25,39 +25,32 @@ pub(super) struct Tracked {
 
 impl Tracked {
     /// Says whether the policy has to be built again.
-    pub(super) fn update(old: Option<Self>, mut object: DynamicObject) -> (Self, bool) {
+    pub(super) fn update(old: Option<Self>, object: Object) -> (Self, bool) {
         let (namespace, name) = (object.namespace().unwrap_or_default(), object.name_any());
         let (uid, generation) = (object.uid(), object.metadata.generation.unwrap_or(0));
-        let (resource_version, observed) =
-            (object.resource_version(), object.data["status"].take());
+        let (resource_version, observed) = (object.resource_version(), object.status);
         let version =
-            |generation, spec: &Value| Arc::new(Version::new(&namespace, &name, generation, spec));
-        let old = match old.filter(|old| old.uid == uid) {
-            Some(old) if old.latest.generation == generation => {
-                return (Self { resource_version, observed, ..old }, false);
-            }
-            old => old.and_then(|old| old.last_good),
-        };
+            |generation, spec: &str| Arc::new(Version::new(&namespace, &name, generation, spec));
+        let old = old.filter(|old| old.uid == uid);
+        let last_good = old.as_ref().and_then(|old| old.last_good.clone());
         // Another replica may have seen a good version that this one missed.
-        let recorded = observed["generationInForce"].as_i64().filter(|kept| *kept < generation);
-        let recorded =
-            recorded.filter(|kept| old.as_ref().is_none_or(|old| old.generation < *kept));
-        let recorded = recorded.and_then(|kept| {
-            Some(version(kept, &serde_json::from_str(observed["specInForce"].as_str()?).ok()?))
-        });
-        let (latest, last_good) = (version(generation, &object.data["spec"]), recorded.or(old));
-        (
-            Self {
-                uid,
-                resource_version,
-                latest,
-                last_good,
-                observed,
-                wanted: Value::Null,
-                may_write_at: Instant::now(),
-            },
-            true,
-        )
+        let is_newer = |kept: &i64| {
+            *kept < generation && last_good.as_ref().is_none_or(|own| own.generation < *kept)
+        };
+        let recorded = observed["generationInForce"]
+            .as_i64()
+            .filter(is_newer)
+            .zip(observed["specInForce"].as_str());
+        let recorded = recorded.map(|(kept, spec)| version(kept, spec));
+        if let Some(old) =
+            old.filter(|old| old.latest.generation == generation && recorded.is_none())
+        {
+            return (Self { resource_version, observed, ..old }, false);
+        }
+        let latest = version(generation, object.spec.as_ref().map_or("{}", |spec| spec.get()));
+        let (last_good, wanted, may_write_at) =
+            (recorded.or(last_good), Value::Null, Instant::now());
+        (Self { uid, resource_version, latest, last_good, observed, wanted, may_write_at }, true)
     }
 
     /// The newest first.

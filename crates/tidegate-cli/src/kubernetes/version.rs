@@ -1,8 +1,8 @@
 //! One version of a resource's `spec`, with problems placed by field, as its author has never seen our text.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
-use serde_json::Value;
+use serde_json::value::RawValue;
 use tidegate::{
     document::{Document, Problem},
     policy::Resource,
@@ -16,64 +16,25 @@ pub(super) struct Version {
     pub(super) generation: i64,
     /// JSON.
     pub(super) text: String,
-    /// Where each field starts in the text, in order.
-    fields: Vec<(usize, String)>,
     pub(super) parsed: Result<Arc<Resource>, String>,
 }
 
 impl Version {
-    pub(super) fn new(namespace: &str, name: &str, generation: i64, spec: &Value) -> Self {
+    pub(super) fn new(namespace: &str, name: &str, generation: i64, spec: &str) -> Self {
         let too_large =
             Err("spec: it is larger than 256 KiB; split it into several resources".into());
-        let mut version =
-            Self { generation, text: String::new(), fields: Vec::new(), parsed: too_large };
-        if spec.to_string().len() <= MOST_BYTES {
-            version.write(spec, "spec", 0);
-            let parsed = Resource::new(namespace, name, Document::new("spec", &version.text));
+        let mut version = Self { generation, text: String::new(), parsed: too_large };
+        if spec.len() <= MOST_BYTES {
+            version.text = spec.to_owned();
+            let parsed = Resource::new(namespace, name, Document::new("spec", spec));
             version.parsed =
                 parsed.map(Arc::new).map_err(|error| version.in_words(error.problems()));
         }
         version
     }
 
-    /// Deeper fields are the author's own names, and may be API keys.
-    fn write(&mut self, value: &Value, path: &str, depth: usize) {
-        let is_named = depth < 6 && path.len() < 200 && !path.ends_with(".table");
-        self.fields.push((self.text.len(), path.to_owned()));
-        match value {
-            Value::Object(fields) => {
-                self.text.push('{');
-                for (nth, (name, field)) in fields.iter().enumerate() {
-                    let path = if is_named { format!("{path}.{name}") } else { path.to_owned() };
-                    self.text += if nth > 0 { ", " } else { "" };
-                    self.fields.push((self.text.len(), path.clone()));
-                    self.text += &format!("{}: ", Value::from(&**name));
-                    self.write(field, &path, depth + 1);
-                }
-                self.text.push('}');
-            }
-            Value::Array(items) => {
-                self.text.push('[');
-                for (nth, item) in items.iter().enumerate() {
-                    self.text += if nth > 0 { ", " } else { "" };
-                    self.write(
-                        item,
-                        &if is_named { format!("{path}[{nth}]") } else { path.to_owned() },
-                        depth + 1,
-                    );
-                }
-                self.text.push(']');
-            }
-            plain => self.text += &plain.to_string(),
-        }
-    }
-
     pub(super) fn in_words(&self, problems: &[Problem]) -> String {
-        let placed = |problem: &Problem| {
-            let before = &self.fields
-                [..self.fields.partition_point(|(start, _)| *start <= problem.offset())];
-            format!("{}: {problem}", before.last().map_or("spec", |(_, path)| path))
-        };
+        let placed = |problem: &Problem| format!("{}: {problem}", self.field_at(problem.offset()));
         let mut words = problems
             .iter()
             .map(placed)
@@ -82,5 +43,33 @@ impl Version {
             .replace(char::is_control, " ");
         words.truncate(words.floor_char_boundary(LONGEST_MESSAGE));
         words
+    }
+
+    /// `spec.limits[0].rate`. It stops at a table, whose names may be API keys.
+    fn field_at(&self, offset: usize) -> String {
+        const DEEPEST: usize = 6;
+        let start_of = |part: &str| part.as_ptr().addr() - self.text.as_ptr().addr();
+        let ends_after = |part: &&RawValue| start_of(part.get()) + part.get().len() > offset;
+        let (mut path, mut within) = ("spec".to_owned(), &*self.text);
+        for _ in 0..DEEPEST {
+            if offset <= start_of(within) || path.ends_with(".table") {
+                break;
+            }
+            let fields =
+                serde_json::from_str::<HashMap<String, &RawValue>>(within).into_iter().flatten();
+            let items =
+                serde_json::from_str::<Vec<&RawValue>>(within).into_iter().flatten().enumerate();
+            let steps = fields.map(|(name, field)| (format!(".{name:.64}"), field));
+            let steps = steps.chain(items.map(|(nth, item)| (format!("[{nth}]"), item)));
+            let Some((step, part)) = steps
+                .filter(|(_, part)| ends_after(part))
+                .min_by_key(|(_, part)| start_of(part.get()))
+            else {
+                break;
+            };
+            path += &step;
+            within = part.get();
+        }
+        path
     }
 }

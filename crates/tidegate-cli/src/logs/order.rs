@@ -11,10 +11,13 @@ use super::Entry;
 const REACH: (usize, usize) = (100_000, 64 << 20);
 /// A line that is no later than this, in microseconds, past the reach is replayed where it stands.
 const TOLERATED: u64 = 1_000_000;
+const FAR_AHEAD: u64 = 600_000_000;
 
-/// Takes the earliest of the files' next lines.
+/// Takes from the file that is furthest behind. A line goes by the time of the one before it if that is earlier, so
+/// that one stamped far ahead does not hold its file back.
 pub(super) struct Merge {
     heads: Vec<Entry>,
+    reached: Vec<u64>,
     by_time: BinaryHeap<Reverse<(u64, usize)>>,
     /// The files whose next line has not been read.
     unread: Vec<usize>,
@@ -24,6 +27,7 @@ impl Merge {
     pub(super) fn new(files: usize) -> Self {
         Self {
             heads: vec![Entry::default(); files],
+            reached: vec![0; files],
             by_time: BinaryHeap::new(),
             unread: (0..files).rev().collect(),
         }
@@ -41,7 +45,11 @@ impl Merge {
         }
         while let Some(file) = self.unread.pop() {
             if read(file, &mut self.heads[file])? {
-                self.by_time.push(Reverse((self.heads[file].time, file)));
+                let time = self.heads[file].time;
+                self.by_time.push(Reverse((
+                    time.min(std::mem::replace(&mut self.reached[file], time)),
+                    file,
+                )));
             }
         }
         let Some(Reverse((_, file))) = self.by_time.pop() else { return Ok(false) };
@@ -73,6 +81,11 @@ impl Sorter {
     #[inline]
     pub(super) fn exchange(&mut self, entry: &mut Entry) -> bool {
         self.bytes += entry.bytes();
+        // One that is far ahead would make all that follow it late.
+        while let Some(early) = self.in_order.pop_back_if(|last| last.time > entry.time + FAR_AHEAD)
+        {
+            self.late.push(Reverse(ByTime(early)));
+        }
         match self.in_order.back() {
             Some(last) if entry.time < last.time => {
                 self.late.push(Reverse(ByTime(std::mem::take(entry))))

@@ -3,12 +3,14 @@
 mod idle;
 mod origin;
 mod tls;
+mod unvectored;
 
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 
 pub(crate) use idle::IdleTimeout;
 pub(crate) use origin::{ConnectError, Origin, Protocols, STREAMS_PER_CONNECTION, Sender};
 pub(crate) use tls::ServerTls;
+pub(crate) use unvectored::Unvectored;
 
 /// `host:port`, `:port` for every interface, or a bare port for loopback.
 pub(crate) fn parse_listen_address(text: &str) -> Result<SocketAddr, &'static str> {

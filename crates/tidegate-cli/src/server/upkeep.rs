@@ -19,6 +19,8 @@ pub(super) async fn run(engine: Arc<Engine>, monitor: Arc<Monitor>) {
             tenths.tick().await;
             engine.reclaim();
         }
+        // Growing tables leave behind more than they hold, and the allocator would keep it for as long as it is idle.
+        mimalloc::collect(true);
         let stats = engine.stats();
         monitor.add_point(&stats);
         for limit in stats.limits.iter().filter(|_| second.is_multiple_of(5)) {

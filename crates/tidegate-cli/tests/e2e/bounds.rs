@@ -36,6 +36,9 @@ async fn a_file_past_a_limit_is_refused_within_a_cap_on_memory_and_time() {
         .map(|nth| format!("  - &a{nth} {{match: [*m, *m], overrides: [*a{0}, *a{0}]}}\n", nth - 1))
         .collect();
     let wide = format!("deny: [{{a: &v [{}]}}, {}]", "x,".repeat(2_000), "{a: *v},".repeat(2_000));
+    let chain: String =
+        (1..=30).map(|nth| format!("a{nth}: {{from: [a{0}, a{0}, a{0}]}},", nth - 1)).collect();
+    let routes: String = (0..5_000).map(|nth| format!("'/{nth}/{{i}}',")).collect();
     for (command, text, words) in [
         ("check", format!("limits: []\n#{}", "x".repeat(16 << 20)), "larger than 16 MiB"),
         ("check", format!("deny: {}", "[".repeat(100_000)), "error"),
@@ -49,6 +52,19 @@ async fn a_file_past_a_limit_is_refused_within_a_cap_on_memory_and_time() {
             "check",
             format!("deny: [{}]", r"{a: {regex: '\w{2000}'}},".repeat(500)),
             "too much memory",
+        ),
+        (
+            "check",
+            format!("attributes: {{{chain}}}\ndeny: [{{a30: v}}, {{}}]"),
+            "holds for every request",
+        ),
+        (
+            "check",
+            format!(
+                "limits: [{{name: l, match: {{path: [{routes}]}}, key: [{}]}}]",
+                "path.i,".repeat(5_000)
+            ),
+            "error",
         ),
         ("import nginx", "a {".repeat(100_000), "nest too deep"),
         ("suggest", "x".repeat(20 << 20), "longer than 256 KiB"),
@@ -128,7 +144,12 @@ async fn a_request_past_a_limit_is_refused_within_a_cap_on_memory_and_time() {
         large().send().await.map_or(true, |response| response.status() == 503)
     })
     .await;
-    assert!(is_well(&server).await, "small bodies still pass");
+    let small = crate::support::client()
+        .build()
+        .unwrap()
+        .post(format!("{}/v1/check", server.api))
+        .body("{}");
+    assert_eq!(status(small).await, 200);
     drop(unfinished);
     eventually("room", async || {
         large().send().await.is_ok_and(|response| response.status() == 200)
@@ -196,14 +217,15 @@ async fn a_drain_tells_a_busy_client_to_close_instead_of_cutting_it() {
     let mut server = Server::serving(POLICY, "").await;
     let request = "GET /healthz HTTP/1.1\nhost: a\n\n";
     let mut wire = Wire::send(&server.api, request).await;
+    wire.read_until("ok\n").await;
     server.signal(nix::sys::signal::Signal::SIGTERM);
     loop {
+        wire.write(request).await;
         let answer = wire.read_until("ok\n").await;
         assert!(answer.contains("200 OK"), "{answer}");
         if answer.contains("connection: close") {
             break;
         }
-        wire.write(request).await;
     }
     assert_eq!(server.exit_code().await, Some(0));
 }

@@ -134,7 +134,8 @@ impl AutoLimit {
         round.sum += latency;
         round.sum_of_squares += latency * latency;
 
-        let (mean, elapsed) = (round.sum / round.samples, (now - round.from) as f64);
+        let (mean, elapsed) =
+            (round.sum / round.samples, now.saturating_sub(round.from).max(1) as f64);
         let spread = (round.sum_of_squares / round.samples / (mean * mean) - 1.0).max(0.0);
         // Enough for the mean to be good to about 7%, but a low limit must not make a round endless.
         let wanted = (200.0 * spread.max(self.spread)).min(30.0 * self.limit).clamp(10.0, 2_000.0);
@@ -192,8 +193,8 @@ impl AutoLimit {
         let ratio = TOLERANCE * base / latency;
         let is_cut = self.round.turned_away && ratio < 1.0;
         // Little's law caps a count that happened to take in two bursts of endings.
-        let throughput =
-            (self.round.samples / (now - self.round.from) as f64).min(self.limit.round() / latency);
+        let throughput = (self.round.samples / now.saturating_sub(self.round.from).max(1) as f64)
+            .min(self.limit.round() / latency);
         let earlier = self.cuts.take();
         self.cuts = is_cut
             .then(|| earlier.map_or((1.0, throughput), |(cuts, before)| (cuts * ratio, before)));

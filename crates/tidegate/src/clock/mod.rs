@@ -42,6 +42,7 @@ impl Clock {
         matches!(self.0, Source::Manual(_))
     }
 
+    /// When the system clock is steered, a reading can be up to a millisecond before the last. So subtract with care.
     #[inline]
     pub(crate) fn now(&self) -> Micros {
         let now = match &self.0 {

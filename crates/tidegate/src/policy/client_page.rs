@@ -183,7 +183,7 @@ impl Policy {
         // Without a table it has its source's values, whatever it is called.
         let has_own_values = match &attribute.derivation {
             Derivation::Defined { from, table: None, .. } => {
-                from.iter().all(|source| self.is_tier(source))
+                matches!(&from[..], [source] if self.is_tier(source))
             }
             _ => true,
         };

@@ -52,8 +52,8 @@ pub struct Policy {
     warnings: Vec<String>,
     /// Conditions in words that quote a credential, each with the same cut short.
     secret_wordings: Vec<(String, String)>,
-    /// Each `{name}` in a path pattern that may hold a credential.
-    secret_captures: Vec<attributes::Capture>,
+    /// Each `{name}` in a path pattern that may hold a credential, with the namespace that wrote it.
+    secret_captures: Vec<(Option<String>, attributes::Capture)>,
     /// `None` if it has no `namespaces`.
     owners: Option<Arc<attributes::owners::Owners>>,
     /// What it defines and does not read, but a resource may.

@@ -9,15 +9,6 @@ use super::{
 use crate::secrecy;
 
 impl Attributes {
-    /// A table's answer is an identity. Any other derived value is as secret as what it may come from.
-    pub(crate) fn is_secret(&self, position: usize) -> bool {
-        let attribute = &self.list[position];
-        secrecy::is_secret_name(&attribute.name)
-            && !matches!(attribute.derivation, Derivation::Defined { table: Some(_), .. })
-            || matches!(&attribute.derivation, Derivation::Defined { from, table: None, .. }
-                if from.iter().any(|source| self.is_secret(source.position)))
-    }
-
     pub(crate) fn show(&self, position: usize, value: &Value<'_>, hides_secrets: bool) -> String {
         match value {
             Value::Text(text) if hides_secrets => {
@@ -73,7 +64,11 @@ impl Attributes {
 impl Policy {
     /// Cuts short each segment that a pattern captures under a name like `{token}`.
     pub(crate) fn hide_captured_secrets(&self, view: &View<'_>, path: &mut String) {
-        for capture in self.secret_captures.iter() {
+        let owner = self.attributes.tenancy.as_ref().and_then(|tenancy| view.at(tenancy.position));
+        let owner = owner.map(|owner| owner.value.to_string());
+        for (_, capture) in
+            self.secret_captures.iter().filter(|(whose, _)| whose.is_none() || *whose == owner)
+        {
             if let Some(Value::Text(secret)) = &view.captured(capture) {
                 let is_it = |segment: &str| {
                     percent_encoding::percent_decode_str(segment)

@@ -50,6 +50,7 @@ spec:
             - --admin=0.0.0.0:8082
             - --threads={{ .Values.threads }}
             - --max-memory={{ .Values.maxMemory }}
+            - --max-connections={{ int .Values.maxConnections }}
             {{- if .Values.redis.secretName }}
             - --redis-prefix={{ .Values.redis.prefix | default (printf "tidegate:%s:%s" .Release.Namespace .Release.Name) }}
             {{- else }}
@@ -94,8 +95,9 @@ spec:
             httpGet: {path: /readyz, port: http}
             periodSeconds: 2
             timeoutSeconds: 3
+          # A port that has all the connections it can take answers 503, and a restart would not help.
           livenessProbe:
-            httpGet: {path: /healthz, port: http}
+            tcpSocket: {port: http}
             timeoutSeconds: 5
             failureThreshold: 6
           lifecycle:

@@ -20,6 +20,7 @@ use crate::{
         api::Access,
         body::{BODY_TIMEOUT, Gathered, MAX_BODY_BYTES, Overflow},
     },
+    net::Unvectored,
     server::{Caller, HANDSHAKE_TIMEOUT, Lifecycle, MAX_HEAD_BYTES, MAX_STREAMS, Protocol, Stream},
 };
 
@@ -50,7 +51,7 @@ impl Protocol for Grpc {
             .max_concurrent_streams(MAX_STREAMS)
             .max_header_list_size(MAX_HEAD_BYTES as u32)
             .initial_connection_window_size(MAX_BODY_BYTES as u32)
-            .handshake(stream);
+            .handshake(Unvectored(stream));
         let Ok(Ok(mut connection)) = timeout(HANDSHAKE_TIMEOUT, handshake).await else { return };
         let (mut calls, mut draining) = (FuturesUnordered::new(), pin!(draining.fuse()));
         // Every call that has come is answered before the connection is polled again, so that the

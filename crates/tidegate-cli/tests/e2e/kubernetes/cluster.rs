@@ -145,11 +145,15 @@ impl Cluster {
     pub(super) async fn status(&self, namespace: &str, name: &str) -> Value {
         let mut resource = Value::Null;
         eventually("a status", async || {
-            resource = self.get(&format!("-n {namespace} rlp {name}")).await;
-            resource["status"]["observedGeneration"] == resource["metadata"]["generation"]
+            let both = "jsonpath=[{.metadata.generation},{.status}]";
+            resource = serde_json::from_str(
+                &self.run(&format!("kubectl -n {namespace} get rlp {name} -o {both}")).await,
+            )
+            .unwrap_or_default();
+            resource[1].is_object() && resource[1]["observedGeneration"] == resource[0]
         })
         .await;
-        resource["status"].take()
+        resource[1].take()
     }
 
     /// What a kubelet would make of a Deployment's first container, with its mounts in a folder and its ports on loopback.

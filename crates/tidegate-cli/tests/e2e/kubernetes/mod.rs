@@ -88,6 +88,8 @@ async fn resources_are_applied_edited_broken_and_deleted_through_an_outage() {
         );
         assert_eq!(ask(&server, "shop.test", "/", 0).await, daily(200, 3));
     }
+    let deep = format!("{{deny: {}{}}}", "[".repeat(200), "]".repeat(200));
+    assert_eq!(cluster.apply("stray", "deep", &deep).await["limits"], 0);
     assert!(
         message(&cluster.apply("stray", "all", "{deny: {path: '/*'}}").await)
             .contains("owns no traffic")
@@ -99,7 +101,7 @@ async fn resources_are_applied_edited_broken_and_deleted_through_an_outage() {
         row(r"blog api True 1 \w+ In force") && row(r"shop api False 1 \w+ spec.deny.host"),
         "{table}"
     );
-    assert!(server.metrics().await.contains("tidegate_kubernetes_resources{accepted=\"false\"} 2"));
+    assert!(server.metrics().await.contains("tidegate_kubernetes_resources{accepted=\"false\"} 3"));
 
     cluster.stop_api_server();
     server.logs("cannot watch").await;

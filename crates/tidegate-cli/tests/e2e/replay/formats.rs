@@ -171,8 +171,12 @@ async fn more_lines_and_clients_than_are_kept_give_exact_counts_and_close_estima
     let ip = |nth: u64| std::net::Ipv4Addr::from_bits(nth as u32 + (1 << 24)).to_string();
     let mut log: String = (0..240_000).map(|nth| line(&ip(nth), nth / 10, "-", 400)).collect();
     log += &(line("192.0.2.1", 24_000, "-", 400).repeat(9) + &line("192.0.2.2", 0, "-", 400));
-    let report = report(&Folder::with(&[POLICY, ("log", &log)]), "p.yaml log").await;
-    assert_eq!(counts(&report), [240_009, 240_004, 5, 1]);
+    // Its second line is stamped hours ahead.
+    let other = [0, 80_000, 10, 20].map(|second| line("192.0.2.3", second, "-", 400)).concat();
+    let report =
+        report(&Folder::with(&[POLICY, ("log", &log), ("other", &other)]), "p.yaml log other")
+            .await;
+    assert_eq!(counts(&report), [240_013, 240_008, 5, 1]);
     assert!(report["first_skipped"][0]["cause"].as_str().unwrap().contains("out of order"));
     let limit = &report["limits"][0];
     assert_eq!(

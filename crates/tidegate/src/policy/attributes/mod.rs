@@ -80,6 +80,7 @@ pub(crate) struct Attribute {
     pub(crate) name: String,
     pub(crate) form: Form,
     pub(crate) derivation: Derivation,
+    pub(crate) is_secret: bool,
 }
 
 /// Where a value comes from when the door gives none under the attribute's own name.
@@ -116,7 +117,7 @@ pub(crate) struct Read {
 #[derive(Clone, Debug)]
 pub(crate) struct Capture {
     pub(crate) name: String,
-    pub(crate) patterns: Vec<Pattern>,
+    pub(crate) patterns: Vec<Arc<Pattern>>,
 }
 
 /// One reading of a request.
@@ -213,6 +214,26 @@ impl<'a> View<'a> {
 }
 
 impl Attributes {
+    /// Returns its position. A table's answer is an identity, and any other derived value is as secret as what it
+    /// may come from.
+    pub(crate) fn add(&mut self, name: &str, form: Form, derivation: Derivation) -> usize {
+        let is_secret = match &derivation {
+            Derivation::Defined { table: Some(_), .. } => false,
+            Derivation::Defined { from, .. }
+                if from.iter().any(|source| self.is_secret(source.position)) =>
+            {
+                true
+            }
+            _ => crate::secrecy::is_secret_name(name),
+        };
+        self.list.push(Attribute { name: name.to_owned(), form, derivation, is_secret });
+        self.list.len() - 1
+    }
+
+    pub(crate) fn is_secret(&self, position: usize) -> bool {
+        self.list[position].is_secret
+    }
+
     pub(crate) fn name(&self, read: &Read) -> &str {
         &self.list[read.position].name
     }

@@ -30,7 +30,7 @@ pub(super) struct Names<'a> {
     /// The definitions being built, outermost first.
     under_way: Vec<String>,
     /// Captures from any pattern in the policy, for uses that have no pattern of their own.
-    captures_anywhere: HashMap<String, Arc<Capture>>,
+    pub(super) anywhere: Scope,
     /// Names that nothing derives, so that only a caller can give them.
     pub(super) from_callers: Vec<String>,
 }
@@ -44,7 +44,7 @@ impl<'a> Names<'a> {
                 .collect(),
             positions: HashMap::default(),
             under_way: Vec::new(),
-            captures_anywhere: HashMap::default(),
+            anywhere: Scope::of_policy(spec),
             from_callers: Vec::new(),
         }
     }
@@ -65,9 +65,9 @@ impl Compiler<'_> {
             Some(&position) => position,
             None => {
                 let (form, derivation) = self.derivation(written, &name);
-                self.attributes.list.push(Attribute { name: name.to_string(), form, derivation });
-                self.names.positions.insert(name.to_string(), self.attributes.list.len() - 1);
-                self.attributes.list.len() - 1
+                let position = self.attributes.add(&name, form, derivation);
+                self.names.positions.insert(name.to_string(), position);
+                position
             }
         };
         let capture =
@@ -115,18 +115,13 @@ impl Compiler<'_> {
 
     fn capture(&mut self, at: &At<String>, segment: &str, scope: &Scope) -> Option<Arc<Capture>> {
         self.attributes.reads_path = true;
-        let known =
-            scope.capture(segment).or_else(|| self.names.captures_anywhere.get(segment).cloned());
-        known.or_else(|| {
-            let Some(capture) = Scope::of_policy(self.names.spec).capture(segment) else {
-                let problem = at.problem(format!("no path pattern captures `{{{segment}}}`"));
-                self.problems
-                    .push(problem.fix(format!("match a path like \"/users/{{{segment}}}/*\"")));
-                return None;
-            };
-            self.names.captures_anywhere.insert(segment.to_owned(), capture.clone());
-            Some(capture)
-        })
+        let capture = scope.capture(segment).or_else(|| self.names.anywhere.capture(segment));
+        if capture.is_none() {
+            let problem = at.problem(format!("no path pattern captures `{{{segment}}}`"));
+            self.problems
+                .push(problem.fix(format!("match a path like \"/users/{{{segment}}}/*\"")));
+        }
+        capture
     }
 
     fn derivation(&mut self, at: &At<String>, name: &str) -> (Form, Derivation) {

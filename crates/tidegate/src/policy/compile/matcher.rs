@@ -1,6 +1,9 @@
 //! Builds matchers, with their values normalised as the requests' will be.
 
-use std::sync::Arc;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use regex_automata::{meta::Regex, util::syntax};
 
@@ -15,9 +18,13 @@ use crate::{
     },
 };
 
-/// The path patterns near a use of `path.NAME`, nearest first.
-#[derive(Clone, Default)]
-pub(super) struct Scope(Vec<Pattern>);
+/// For each NAME, the path patterns near a use of `path.NAME`, nearest first.
+#[derive(Default)]
+pub(super) struct Scope(BTreeMap<String, Arc<Capture>>);
+
+/// Folding the case of a wide class takes milliseconds, so a resource pays for each byte of source as for this many
+/// of memory.
+const BYTES_PER_SOURCE_BYTE: usize = 2 << 10;
 
 impl Scope {
     pub(super) fn of_limit(limit: &LimitSpec) -> Self {
@@ -40,23 +47,38 @@ impl Scope {
                 TextOr::Text(pattern) if pattern.contains('{') => Pattern::path(pattern).ok(),
                 _ => None,
             });
-        Self(capturing.collect())
+        let mut by_name = BTreeMap::<String, Vec<_>>::new();
+        for pattern in capturing.map(Arc::new) {
+            for name in pattern.captured_names().collect::<BTreeSet<_>>() {
+                by_name.entry(name.to_owned()).or_default().push(pattern.clone());
+            }
+        }
+        Self(
+            by_name
+                .into_iter()
+                .map(|(name, patterns)| (name.clone(), Arc::new(Capture { name, patterns })))
+                .collect(),
+        )
     }
 
-    pub(super) fn secret_captures(&self) -> Vec<Capture> {
-        let each = self.0.iter().flat_map(|pattern| {
-            let names =
-                pattern.captured_names().filter(|name| crate::secrecy::is_secret_name(name));
-            names.map(|name| Capture { name: name.to_owned(), patterns: vec![pattern.clone()] })
+    /// One for each pattern, as a path may match several.
+    pub(super) fn secret_captures(
+        &self,
+        namespace: Option<&str>,
+    ) -> Vec<(Option<String>, Capture)> {
+        let secret =
+            self.0.values().filter(|capture| crate::secrecy::is_secret_name(&capture.name));
+        let each = secret.flat_map(|capture| {
+            capture.patterns.iter().map(|pattern| Capture {
+                name: capture.name.clone(),
+                patterns: vec![pattern.clone()],
+            })
         });
-        each.collect()
+        each.map(|capture| (namespace.map(str::to_owned), capture)).collect()
     }
 
     pub(super) fn capture(&self, name: &str) -> Option<Arc<Capture>> {
-        let captures =
-            |pattern: &&Pattern| pattern.captured_names().any(|captured| captured == name);
-        let patterns: Vec<Pattern> = self.0.iter().filter(captures).cloned().collect();
-        (!patterns.is_empty()).then(|| Arc::new(Capture { name: name.to_owned(), patterns }))
+        self.0.get(name).cloned()
     }
 }
 
@@ -142,21 +164,31 @@ impl Compiler<'_> {
                 "a repeated `\\w` or `\\d` covers every script; write `[A-Za-z0-9_]` or `[0-9]`";
             written.problem("the regular expressions take too much memory").fix(fix)
         };
+        let for_source =
+            if self.compiled.is_some() { written.len() * BYTES_PER_SOURCE_BYTE } else { 0 };
+        self.regex_bytes_left = self.regex_bytes_left.saturating_sub(for_source);
         if self.regex_bytes_left == 0 {
             return Err(too_large());
         }
+        let source = (written.value.clone(), form.ignores_case());
+        let known = self.compiled.and_then(|compiled| compiled.lock().get(&source).cloned());
         // A decoded `%0A` must not get a path past `.*`.
         let syntax =
             syntax::Config::new().case_insensitive(form.ignores_case()).dot_matches_new_line(true);
-        let built = Regex::builder().syntax(syntax).build(written).map_err(|error| {
-            let Some(error) = error.syntax_error().map(ToString::to_string) else {
-                self.regex_bytes_left = 0;
-                return too_large();
-            };
-            let cause = error.lines().last().unwrap_or_default().trim_start_matches("error: ");
-            written.problem(format!("this is not a regular expression: {cause}"))
-        })?;
+        let built = known
+            .map_or_else(|| Regex::builder().syntax(syntax).build(written).map_err(Box::new), Ok)
+            .map_err(|error| {
+                let Some(error) = error.syntax_error().map(ToString::to_string) else {
+                    self.regex_bytes_left = 0;
+                    return too_large();
+                };
+                let cause = error.lines().last().unwrap_or_default().trim_start_matches("error: ");
+                written.problem(format!("this is not a regular expression: {cause}"))
+            })?;
         self.regex_bytes_left = self.regex_bytes_left.saturating_sub(built.memory_usage());
+        self.compiled
+            .iter()
+            .for_each(|compiled| drop(compiled.lock().insert(source.clone(), built.clone())));
         Ok(built)
     }
 

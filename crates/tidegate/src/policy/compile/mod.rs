@@ -43,8 +43,8 @@ struct Compiler<'a> {
     digest: DefaultHasher,
     has_jwt: bool,
     regex_bytes_left: usize,
-    /// Its author is not trusted with the server's files.
-    is_resource: bool,
+    /// Set for a resource, whose author is not trusted with the server's files or its time.
+    compiled: Option<&'a resources::Regexes>,
 }
 
 pub(super) fn compile(spec: &PolicySpec, document: &Document) -> Result<Policy, LoadError> {
@@ -87,7 +87,7 @@ pub(super) fn compile(spec: &PolicySpec, document: &Document) -> Result<Policy, 
         deny: deny.into(),
         allow: allow.into(),
         secret_wordings,
-        secret_captures: matcher::Scope::of_policy(spec).secret_captures(),
+        secret_captures: names.anywhere.secret_captures(None),
         limits,
         owners: owners.map(Into::into),
         unread: unread.into(),
@@ -118,7 +118,7 @@ impl<'a> Compiler<'a> {
             digest: DefaultHasher::new(),
             has_jwt: spec.jwt.is_some(),
             regex_bytes_left: MAX_REGEX_BYTES,
-            is_resource: false,
+            compiled: None,
         };
         document.text().hash(&mut compiler.digest);
         if spec.limits.is_none() && spec.deny.is_none() && spec.namespaces.is_none() {
@@ -174,7 +174,7 @@ impl<'a> Compiler<'a> {
         written: &str,
         max_bytes: u64,
     ) -> Result<String, Problem> {
-        if self.is_resource {
+        if self.compiled.is_some() {
             return Err(at
                 .problem("a resource cannot name a file")
                 .fix("write the table out as a map"));

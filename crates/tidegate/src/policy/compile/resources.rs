@@ -8,14 +8,14 @@ use std::{
 
 use foldhash::HashMap;
 
-use super::{Compiler, matcher::Scope, tidy_wordings};
+use super::{Compiler, tidy_wordings};
 use crate::{
     document::{At, Document, LoadError, OneOrMany, Problem},
     key::Parts,
     policy::{
         Policy, PolicySpec,
         attributes::{
-            Attribute, Attributes, Derivation, Read,
+            Attributes, Derivation, Read,
             owners::{Owners, Tenancy},
             value::Form,
         },
@@ -25,7 +25,22 @@ use crate::{
     },
 };
 
-const MAX_REGEX_BYTES: usize = 4 << 20;
+/// For all of a namespace's resources together.
+const MAX_REGEX_BYTES: usize = 16 << 20;
+const MAX_TIERS: usize = 2_000;
+const ASK: &str =
+    "whoever runs Tidegate gives it hosts and domains, under `namespaces` in the server's policy";
+
+/// By their source, and whether they ignore case. A resource is compiled again whenever any other changes.
+pub(super) type Regexes = parking_lot::Mutex<HashMap<(String, bool), regex_automata::meta::Regex>>;
+
+/// What a namespace's resources have in common.
+struct Common {
+    /// Of the attributes that they do not define.
+    positions: HashMap<String, usize>,
+    regex_bytes_left: usize,
+    tiers: usize,
+}
 
 /// One version of a namespace's policy. Its limits are named `namespace/name/limit`.
 #[derive(Debug)]
@@ -34,6 +49,7 @@ pub struct Resource {
     name: String,
     document: Document,
     spec: PolicySpec,
+    regexes: Regexes,
 }
 
 /// What came of one resource.
@@ -77,9 +93,13 @@ impl Resource {
                 Some(problem.fix("it belongs in the server's own policy"))
             });
         match misplaced.collect::<Vec<_>>() {
-            problems if problems.is_empty() => {
-                Ok(Self { namespace: namespace.into(), name: name.into(), document, spec })
-            }
+            problems if problems.is_empty() => Ok(Self {
+                namespace: namespace.into(),
+                name: name.into(),
+                document,
+                spec,
+                regexes: Regexes::default(),
+            }),
             problems => Err(document.error(problems)),
         }
     }
@@ -142,10 +162,12 @@ impl Policy {
         }
         let mut reports: Vec<_> = resources.iter().map(|_| ResourceReport::default()).collect();
         for (namespace, members) in by_namespace {
-            let (start, mut positions) = (joined.attributes.list.len(), shared.clone());
+            let start = joined.attributes.list.len();
+            let mut common =
+                Common { positions: shared.clone(), regex_bytes_left: MAX_REGEX_BYTES, tiers: 0 };
             for nth in members {
                 for version in &resources[nth] {
-                    match joined.add(version, &mut positions, &mut reports[nth]) {
+                    match joined.add(version, &mut common, &mut reports[nth]) {
                         Ok(()) => break,
                         Err(error) => reports[nth].errors.push(error),
                     }
@@ -167,22 +189,39 @@ impl Policy {
 }
 
 impl Joined {
-    /// `positions` are of the attributes that the namespace's resources have in common.
     fn add(
         &mut self,
         resource: &Resource,
-        positions: &mut HashMap<String, usize>,
+        common: &mut Common,
         report: &mut ResourceReport,
     ) -> Result<(), LoadError> {
-        let Resource { namespace, name, document, spec } = resource;
+        let Resource { namespace, name, document, spec, regexes } = resource;
+        let whole =
+            |message: String, fix| Err(document.error(vec![Problem::new(0..0, message).fix(fix)]));
+        if !self.owners.has_any(namespace) {
+            return whole(format!("the namespace `{namespace}` owns no traffic"), ASK);
+        }
+        let tiers: usize = spec
+            .limits
+            .iter()
+            .flatten()
+            .map(|limit| 1 + limit.overrides.as_ref().map_or(0, Vec::len))
+            .sum();
+        if common.tiers + tiers > MAX_TIERS {
+            return whole(
+                format!("the namespace would have over {MAX_TIERS} limits and overrides"),
+                "put customers in tiers, with a table",
+            );
+        }
         let (before, prefix) = (self.attributes.list.len(), format!("{namespace}/{name}/"));
         let mut compiler = Compiler::new(spec, document, std::mem::take(&mut self.attributes));
-        (compiler.is_resource, compiler.regex_bytes_left) = (true, MAX_REGEX_BYTES);
+        (compiler.compiled, compiler.regex_bytes_left) = (Some(regexes), common.regex_bytes_left);
         #[cfg(feature = "jwt")]
         {
             compiler.has_jwt = compiler.attributes.verifier.is_some();
         }
-        let inherited = positions
+        let inherited = common
+            .positions
             .iter()
             .filter(|(name, _)| !compiler.names.defined.contains_key(name.as_str()));
         compiler.names.positions = inherited.map(|(name, at)| (name.clone(), *at)).collect();
@@ -191,16 +230,25 @@ impl Joined {
         compiler.check_unread_attributes();
         self.check_reach(resource, &prefix, &mut compiler.problems);
 
-        let Compiler { attributes, problems, warnings, secret_wordings, .. } = compiler;
+        let Compiler {
+            attributes,
+            problems,
+            warnings,
+            secret_wordings,
+            names,
+            regex_bytes_left,
+            ..
+        } = compiler;
         self.attributes = attributes;
         if !problems.is_empty() {
             self.attributes.list.truncate(before);
             return Err(document.error(problems));
         }
         let added = (before..).zip(&self.attributes.list[before..]);
-        let common = added
+        let undefined = added
             .filter(|(_, attribute)| !matches!(attribute.derivation, Derivation::Defined { .. }));
-        positions.extend(common.map(|(at, attribute)| (attribute.name.clone(), at)));
+        (common.regex_bytes_left, common.tiers) = (regex_bytes_left, common.tiers + tiers);
+        common.positions.extend(undefined.map(|(at, attribute)| (attribute.name.clone(), at)));
 
         let test =
             Test { exact: [namespace.as_str().into()].into_iter().collect(), ..Test::default() };
@@ -252,7 +300,7 @@ impl Joined {
             });
         }
         self.policy.secret_wordings.extend(secret_wordings);
-        self.policy.secret_captures.extend(Scope::of_policy(spec).secret_captures());
+        self.policy.secret_captures.extend(names.anywhere.secret_captures(Some(namespace)));
         (prefix, document.text()).hash(&mut self.digest);
         Ok(())
     }
@@ -264,12 +312,6 @@ impl Joined {
         prefix: &str,
         problems: &mut Vec<Problem>,
     ) {
-        const ASK: &str = "whoever runs Tidegate gives it hosts and domains, under `namespaces` in the server's policy";
-        if !self.owners.has_any(namespace) {
-            return problems.push(
-                Problem::new(0..0, format!("the namespace `{namespace}` owns no traffic")).fix(ASK),
-            );
-        }
         let has_domains = self.owners.by_domain.values().any(|owner| **owner == **namespace);
         let limits = || spec.limits.iter().flatten();
         let lists = limits().flat_map(|limit| &limit.selects).chain(&spec.deny).chain(&spec.allow);
@@ -315,8 +357,7 @@ impl Joined {
 }
 
 fn add_attribute(attributes: &mut Attributes, name: &str, derivation: Derivation) -> Read {
-    attributes.list.push(Attribute { name: name.to_owned(), form: Form::Text, derivation });
-    Read { position: attributes.list.len() - 1, capture: None }
+    Read { position: attributes.add(name, Form::Text, derivation), capture: None }
 }
 
 fn condition(read: Read, test: Test, wording: String) -> Condition {

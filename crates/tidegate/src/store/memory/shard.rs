@@ -12,6 +12,8 @@ use super::{
 
 /// How many counters are weighed to pick one to evict.
 const SAMPLE: usize = 8;
+/// Making room does not shrink a table below this many keys. A sweep does.
+const LEAST_KEPT: usize = 64;
 
 /// In this order, all that a usual call reads shares a cache line with the lock.
 #[derive(Default)]
@@ -214,7 +216,9 @@ impl Shard {
         // A shard with too few keys to sample grows regardless: a few hundred bytes, at most.
         if granted || self.len() < SAMPLE {
             let booked = self.table.bytes() + if granted { growth } else { 0 };
-            self.rebuild(shared, &rules, self.count_live(&rules) + 1);
+            // Where keys go idle at once, a table cut to fit them would be rebuilt every few calls.
+            let keys = self.count_live(&rules).max(self.len().min(LEAST_KEPT));
+            self.rebuild(shared, &rules, keys + 1);
             shared.budget.settle_table(booked, self.table.bytes());
         } else {
             self.evict(shared, &rules, near);

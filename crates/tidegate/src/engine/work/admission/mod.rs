@@ -141,7 +141,7 @@ impl Admission {
             decision.forget_delay();
         }
         if has_permits {
-            decision.waited = now - self.began;
+            decision.waited = now.saturating_sub(self.began);
         }
         (decision.began, decision.queued_at) = (self.began, self.queued_at);
         decision.is_too_late = self.is_too_late;
