@@ -135,6 +135,8 @@ fn policies(input: &[u8]) {
 
 /// In the working directory, which the script makes a temporary one.
 fn command(arguments: &[&str], input: &[u8]) -> ExitCode {
+    // Some file systems flush a file that is overwritten.
+    let _ = std::fs::remove_file("input");
     std::fs::write("input", input).expect("a file");
     tidegate_cli::run(["tidegate"].iter().chain(arguments), &mut std::io::sink())
 }
@@ -142,7 +144,9 @@ fn command(arguments: &[&str], input: &[u8]) -> ExitCode {
 /// A first line with a `$` in it is the format of the rest.
 fn logs(input: &[u8]) {
     let policy = "limits: [{name: l, key: [ip, path], rate: 1/s}, {name: m, key: header.user-agent, concurrency: 1, queue: 1}]";
-    std::fs::write("policy", policy).expect("a file");
+    if !std::path::Path::new("policy").exists() {
+        std::fs::write("policy", policy).expect("a file");
+    }
     let (first, rest) = input.split_at(input.iter().position(|byte| *byte == b'\n').unwrap_or(0));
     match first.contains(&b'$') {
         true => command(

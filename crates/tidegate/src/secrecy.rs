@@ -33,7 +33,7 @@ pub fn is_secret_name(name: &str) -> bool {
     let has = |words: &[&str]| words.iter().any(|word| name.contains(word));
     let is_sent = ["header.", "query.", "entry."].iter().any(|family| name.starts_with(family));
     // Envoy's name for a constant.
-    name != "generic_key" && (has(&SECRET) || is_sent && !has(&HARMLESS))
+    name != "generic_key" && (has(&SECRET) || is_sent && (!has(&HARMLESS) || has(&["jwt"])))
 }
 
 /// A long run of letters and digits together, whatever it is called.
@@ -89,6 +89,7 @@ mod tests {
             "cookie.user",
             "apiToken",
             "entry.1",
+            "header.x-user-jwt",
             "header.x-original-uri",
         ] {
             assert!(is_secret_name(name), "{name}");

@@ -2,7 +2,8 @@
 
 use super::{
     Entry,
-    fields::{Cause, Gatherer, Wanted},
+    fields::Wanted,
+    gatherer::{Cause, Gatherer},
     json::Json,
     template::Template,
 };

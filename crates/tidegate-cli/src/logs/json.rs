@@ -7,7 +7,8 @@ use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 
 use super::{
     Entry,
-    fields::{Cause, Gatherer, Meaning},
+    fields::Meaning,
+    gatherer::{Cause, Gatherer},
 };
 
 /// Clients choose the names of headers, so there is no end to them.

@@ -1,10 +1,11 @@
 //! Access logs, as one stream of requests in order of time.
 //!
-//! file → lines (`input`) → fields (`template`, `json`) → an entry (`fields`) → merged and sorted (`order`).
+//! file → lines (`input`) → fields (`template`, `json`) → an entry (`gatherer`) → merged and sorted (`order`).
 
 mod entry;
 mod fields;
 mod format;
+mod gatherer;
 mod input;
 mod json;
 mod order;

@@ -6,7 +6,8 @@ use anyhow::{bail, ensure};
 
 use super::{
     Entry,
-    fields::{Cause, Gatherer, Meaning, Part, Wanted},
+    fields::{Meaning, Part, Wanted},
+    gatherer::{Cause, Gatherer},
 };
 
 #[derive(Clone)]

@@ -6,7 +6,7 @@ use std::{
     pin::pin,
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -28,9 +28,9 @@ use super::{Caller, MAX_HEAD_BYTES, MAX_STREAMS, Protocol, Stream};
 /// which nginx and most load balancers keep theirs, so that they close first.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(75);
 
-/// Closing a connection between requests would cut one that is on its way. So a drain first gives clients this long
-/// to send another, and to be told with its answer that it was the last.
-const LAST_REQUEST_GRACE: Duration = Duration::from_millis(500);
+/// Closing a connection between requests would cut one that is on its way. So a drain lets each client send another, and
+/// tells it with the answer that it was the last. The rest are closed when none has done so for this long.
+const LAST_REQUEST_GRACE: Duration = Duration::from_secs(1);
 
 /// What an HTTP port answers.
 pub(crate) trait Door: Send + Sync + 'static {
@@ -49,6 +49,7 @@ pub(crate) struct Http<D> {
     door: D,
     settings: auto::Builder<TokioExecutor>,
     is_draining: AtomicBool,
+    last_requests: AtomicUsize,
 }
 
 impl<D> Http<D> {
@@ -65,7 +66,7 @@ impl<D> Http<D> {
             .http2()
             .max_concurrent_streams(MAX_STREAMS)
             .max_header_list_size(MAX_HEAD_BYTES as u32);
-        Self { door, settings, is_draining: false.into() }
+        Self { door, settings, is_draining: false.into(), last_requests: 0.into() }
     }
 }
 
@@ -88,6 +89,7 @@ impl<D: Door> Protocol for Http<D> {
                 let is_http1 = request.version() < Version::HTTP_2;
                 let mut response = http.door.answer(request, caller).await;
                 if http.is_draining.load(Relaxed) && is_http1 {
+                    http.last_requests.fetch_add(1, Relaxed);
                     response
                         .headers_mut()
                         .entry(header::CONNECTION)
@@ -101,7 +103,11 @@ impl<D: Door> Protocol for Http<D> {
         let drained = async {
             draining.await;
             self.is_draining.store(true, Relaxed);
-            tokio::time::sleep(LAST_REQUEST_GRACE).await;
+            let mut seen = None;
+            while seen != Some(self.last_requests.load(Relaxed)) {
+                seen = Some(self.last_requests.load(Relaxed));
+                tokio::time::sleep(LAST_REQUEST_GRACE).await;
+            }
         };
         tokio::select! {
             biased;

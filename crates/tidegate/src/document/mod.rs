@@ -103,6 +103,10 @@ impl Document {
                     )
                     .fix("write a name with a dot, such as `header.x-api-key: ...`");
                 }
+                if field == "apiVersion" && expected.contains(&"limits") {
+                    return Problem::new(span, "this looks like a Kubernetes resource")
+                        .fix("give what is under its `spec`, as a file of its own");
+                }
                 if field == "domain" && expected.contains(&"limits") {
                     return Problem::new(span, "this looks like a file of envoyproxy/ratelimit")
                         .fix("pass `--from envoy`, or run `tidegate import envoy`");

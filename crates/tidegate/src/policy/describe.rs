@@ -28,6 +28,13 @@ impl fmt::Display for Policy {
                 )?;
             }
         }
+        if let Some(owners) = &self.owners {
+            let (hosts, domains) = (owners.by_host.len(), owners.by_domain.len());
+            writeln!(
+                out,
+                "namespaces\n  With --kubernetes, resources act on their own namespace's traffic. Hosts given: {hosts}. Domains: {domains}.\n"
+            )?;
+        }
         if !self.deny.is_empty() {
             writeln!(out, "deny\n  Refused with 403 when {}.\n", self.deny)?;
         }

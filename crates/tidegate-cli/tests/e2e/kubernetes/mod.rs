@@ -78,6 +78,7 @@ async fn resources_are_applied_edited_broken_and_deleted_through_an_outage() {
             "{jwt: {jwks: 'http://127.0.0.1:1'}, limits: []}",
             "spec.jwt: a resource cannot set `jwt`",
         ),
+        ("{deny: {account: 0123}}", "put it in quotes"),
         ("{deny: {host: blog.test}}", "spec.deny.host: this host is not the namespace's"),
     ] {
         let status = cluster.apply("shop", "api", spec).await;

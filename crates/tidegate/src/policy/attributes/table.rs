@@ -60,10 +60,15 @@ impl Table {
                 }
                 [_] if !has_begun => title = title.or(Some(line)),
                 [_] => return Err(incomplete(line)),
-                [first, second] if !has_begun && is_header([first, second], names) => {
-                    is_swapped = names_one_of(first, &names[..1])
-                        && !names_one_of(second, &names[..1])
-                        && is_header([second, first], names);
+                [first, second]
+                    if !has_begun
+                        && (is_header([first, second], names)
+                            || has_keys_second([first, second], names)) =>
+                {
+                    is_swapped = has_keys_second([first, second], names)
+                        || names_one_of(first, &names[..1])
+                            && !names_one_of(second, &names[..1])
+                            && is_header([second, first], names);
                     (title, has_begun, table.has_header) = (None, true, true);
                 }
                 [first, second] => {
@@ -135,6 +140,22 @@ fn is_header([key, value]: [&str; 2], names: &[&str]) -> bool {
     heads_the_keys || heads_the_values && !key.contains(|c: char| c.is_ascii_digit())
 }
 
+/// Read the wrong way round, such a table would take names for keys, and show the keys as names.
+fn has_keys_second([first, second]: [&str; 2], names: &[&str]) -> bool {
+    let (own, sources) = names.split_at(1);
+    let holds_credentials = sources.iter().any(|source| crate::secrecy::is_secret_name(source));
+    let heads_the_keys = |cell: &str| {
+        let last_word = cell.rsplit([' ', '_', '-']).next().unwrap_or(cell);
+        let is_a_credential = names_one_of(last_word, &["key", "apikey", "token", "secret"])
+            || cell.ends_with("密钥");
+        !names_one_of(cell, own)
+            && (names_one_of(cell, sources) || holds_credentials && is_a_credential)
+    };
+    heads_the_keys(second)
+        && !heads_the_keys(first)
+        && !first.contains(|letter: char| letter.is_ascii_digit())
+}
+
 /// `API key` names `header.x-api-key`.
 fn names_one_of(cell: &str, names: &[&str]) -> bool {
     let letters = |text: &str| text.replace(|c: char| !c.is_alphanumeric(), "").to_lowercase();
@@ -167,6 +188,11 @@ mod tests {
             "Credential,User\nk-1,ann\nk-2,bo",
             "Customer Key,Customer\nk-1,ann\n#k-3,gone\nk-2,bo",
             "user,api_key\nann,k-1\nbo,k-2",
+            "username,token\nann,k-1\nbo,k-2",
+            "Customer,API Key\nann,k-1\nbo,k-2",
+            "name,key\nann,k-1\nbo,k-2",
+            "user_id,api_key\nann,k-1\nbo,k-2",
+            "客户,密钥\nann,k-1\nbo,k-2",
             "API 密钥,客户\nk-1,ann\nk-2,bo",
             "# keys, by owner\n\tk-1\tann\n\tk-2\tbo\n\tk-2\tbo\n",
         ] {

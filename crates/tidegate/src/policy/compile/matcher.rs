@@ -201,6 +201,12 @@ impl Compiler<'_> {
     ) -> Result<String, Problem> {
         let text = match &value.value {
             TextOr::Text(text) => text,
+            // On its way here `0123` has become 83, and `no` false.
+            TextOr::Retyped if self.compiled.is_some() => {
+                return Err(value
+                    .problem("Kubernetes changes a value that looks like a number or a boolean")
+                    .fix("put it in quotes"));
+            }
             TextOr::Retyped => self.document.text().get(value.span.clone()).unwrap_or_default(),
             TextOr::Map(RegexSpec { regex }) => {
                 test.regexes.push(self.regex(regex, form)?);

@@ -5,6 +5,7 @@ mod clients;
 mod flight;
 mod limit;
 mod matcher;
+mod owners;
 pub(super) mod resources;
 mod sharing;
 

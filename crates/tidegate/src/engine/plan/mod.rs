@@ -1,23 +1,24 @@
 //! From a request's attributes to the charges it needs. Nothing here touches a counter.
 
+mod charge;
+
 use std::sync::atomic::Ordering::Relaxed;
 
-use tidegate_core::{Micros, control::WHOLE};
+use tidegate_core::Micros;
 
 use super::{Loaded, operate::tally::Event, recycled::Recycled, work::Moved};
-#[cfg(feature = "redis")]
-use crate::store::redis::naming;
+
 use crate::{
     Policy, RequestError,
     key::{Parts, digest},
     policy::{
         attributes::{Source, View, Views, one_view, value::Value},
-        limit::{Cost, Limit, Tier},
+        limit::{Cost, Limit},
         matching::Candidates,
         spec::OnMissing,
     },
-    store::memory::Fingerprint,
 };
+pub(super) use charge::{Planned, Role};
 
 /// What a request needs from the store.
 #[derive(Default)]
@@ -81,110 +82,6 @@ pub(super) enum Denial {
     StoreDown {
         limit: u32,
     },
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Planned {
-    pub(super) limit: u32,
-    pub(super) tier: u32,
-    pub(super) key: Fingerprint,
-    /// Set only if Redis has a part in the limit.
-    #[cfg(feature = "redis")]
-    pub(super) digest: naming::KeyDigest,
-    pub(super) cost: u64,
-    pub(super) role: Role,
-    /// It may not use its limit's reserve.
-    pub(super) is_ordinary: bool,
-    /// How far `concurrency: auto`, or a descriptor's own limit, stands below its counter's capacity.
-    pub(super) cut: u64,
-    /// In a call, the first descriptor to reach this counter.
-    pub(super) descriptor: u16,
-    /// There is no time left to ask Redis.
-    #[cfg_attr(not(feature = "redis"), allow(dead_code))]
-    pub(super) is_offline: bool,
-}
-
-/// Which of a key's counters a charge is to.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Role {
-    Own,
-    /// On this node alone, while a rate is warming up or has adapted.
-    Gate(Moved),
-    Ban,
-    /// Charged only after a refusal.
-    Strikes,
-}
-
-impl Planned {
-    #[inline]
-    pub(super) fn new(limit: u32, tier: u32, role: Role, key: Fingerprint, cost: u64) -> Self {
-        Self {
-            limit,
-            tier,
-            key,
-            #[cfg(feature = "redis")]
-            digest: Default::default(),
-            cost,
-            role,
-            is_ordinary: false,
-            cut: 0,
-            descriptor: 0,
-            is_offline: false,
-        }
-    }
-
-    /// Its rule's position in [`Limit::rules`].
-    #[inline]
-    pub(super) fn rule_index(&self, limit: &Limit) -> usize {
-        match self.role {
-            Role::Own | Role::Gate(_) => self.tier as usize,
-            Role::Ban => limit.tiers.len(),
-            Role::Strikes => limit.tiers.len() + 1,
-        }
-    }
-
-    /// How much of a counter that admits `most` at once this request must leave alone.
-    #[inline]
-    pub(super) fn keep(&self, limit: &Limit, most: impl FnOnce() -> u64) -> u64 {
-        let reserve = limit.reserve.as_ref().filter(|_| self.is_ordinary);
-        if reserve.is_none() && self.cut == 0 {
-            return 0;
-        }
-        let most = most();
-        let cut = self.cut_from(limit, most);
-        let Some(reserve) = reserve else { return cut };
-        let all = most - cut;
-        let reserved = (u128::from(all) * u128::from(reserve.share)).div_ceil(WHOLE.into()) as u64;
-        // Rounding up must not shut everyone else out.
-        cut + reserved.min(all.saturating_sub(u64::from(reserve.share < WHOLE)))
-    }
-
-    /// The cut, from a counter that may be only this node's share of the whole.
-    pub(super) fn cut_from(&self, limit: &Limit, most: u64) -> u64 {
-        if self.cut == 0 {
-            return 0;
-        }
-        let whole = limit.tiers[self.tier as usize].rule.most_at_once();
-        let left = whole.saturating_sub(self.cut);
-        let share = (u128::from(left) * u128::from(most)).div_ceil(whole.max(1).into()) as u64;
-        most.saturating_sub(share)
-    }
-
-    /// Two readings, or two descriptors, reach one counter, which is charged once, on the harder terms.
-    #[cold]
-    pub(super) fn tighten(&mut self, other: &Self, limit: &Limit) {
-        let generosity = |tier: u32| {
-            let Tier { quota, rule } = &limit.tiers[tier as usize];
-            let (count, seconds) = quota.rate.per_whole_seconds();
-            (count as f64 / seconds as f64, rule.capacity())
-        };
-        if other.tier != self.tier && generosity(other.tier) < generosity(self.tier) {
-            self.tier = other.tier;
-        }
-        self.cost = self.cost.max(other.cost);
-        self.is_ordinary |= other.is_ordinary;
-        self.cut = self.cut.max(other.cut);
-    }
 }
 
 /// Where one limit stands with one request.
