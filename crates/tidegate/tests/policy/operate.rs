@@ -193,6 +193,42 @@ fn a_saved_state_goes_on_where_it_stopped_in_this_release_and_the_next() {
 }
 
 #[test]
+fn a_hit_made_during_a_save_survives_a_clock_that_has_gone_back() {
+    /// Time passes, and a request comes, once the save has begun.
+    struct Busy<'a>(Vec<u8>, &'a Engine, &'a ManualClock);
+
+    impl std::io::Write for Busy<'_> {
+        fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+            if self.0.is_empty() {
+                self.2.advance(MINUTE);
+                assert!(self.1.check(&Request::new()).unwrap().is_allowed());
+            }
+            self.0.write(bytes)
+        }
+
+        fn flush(&mut self) -> std::io::Result<()> {
+            Ok(())
+        }
+    }
+
+    let policy = "limits: [{name: l, rate: 3/h, algorithm: sliding_log}]";
+    let (first, clock) = engine(policy);
+    let (earlier, mut out) = (ManualClock::new(clock.now()), Busy(Vec::new(), &first, &clock));
+    first.save_state(&mut out).unwrap();
+    let mut saved = out.0;
+    for remaining in [1, 0] {
+        let next = Engine::builder(policy.parse().unwrap())
+            .clock(&earlier)
+            .restore(SavedState::new(saved).unwrap())
+            .build()
+            .unwrap();
+        assert_eq!(next.check(&Request::new()).unwrap().remaining(), Some(remaining));
+        saved = Vec::new();
+        next.save_state(&mut saved).unwrap();
+    }
+}
+
+#[test]
 fn many_keys_come_back_and_any_damage_is_noticed() {
     let (engine, clock, small) = used_engine();
     for at in 0..small.len() {

@@ -152,7 +152,13 @@ impl MemoryStore {
     /// Past the memory cap, counters make way for each other as they would for requests.
     pub(crate) fn restore(&self, mut records: Records<'_>, now: Micros) {
         let mut known = Vec::new();
-        while let Some((key, rule, state)) = records.counter() {
+        while let Some((key, rule, mut state)) = records.counter() {
+            // A hit made during the save is later than the file, and perhaps than the clock. New ones must come after it.
+            if !matches!(records.rules[rule].terms(), Terms::Bucket { .. } | Terms::Fixed { .. }) {
+                state = State::from_hits(
+                    state.hits().into_iter().map(|(at, hits)| (at.min(now), hits)),
+                );
+            }
             known.extend(records.rules[known.len()..].iter().map(|rule| self.register(rule).ok()));
             if let Some(known) =
                 known[rule].as_ref().filter(|known| !known.rule.is_idle(&state, now))
