@@ -105,7 +105,7 @@ async fn keep_sending(nodes: &[Node], tally: &Tally, path: &str, seed: u64) {
     }
 }
 
-/// Returns how many outages and restarts Redis had, and the first node's memory in each minute. That node is never restarted.
+/// Returns how many outages Redis had, and the first node's memory in each minute. That node is never restarted.
 fn make_trouble(
     redis: &mut Redis,
     programs: &mut [Program],
@@ -130,7 +130,7 @@ fn make_trouble(
                 redis.kill();
                 sleep(Duration::from_secs(2));
                 redis.restart();
-                faults += 2;
+                faults += 1;
             }
             nth @ (9 | 10) => {
                 let node = nth as usize - 8;
@@ -193,8 +193,8 @@ pub(crate) fn run() {
     let exact = RATE + (RATE as f64 * start.elapsed().as_secs_f64()) as u64;
     println!("{sent} requests: {failed} failed, and {hung_up} were hung up on");
     println!(
-        "`total` admitted {admitted}, where it allows {exact}, and the manual {} more for the faults",
-        RATE * faults
+        "`total` admitted {admitted}, where it allows {exact}, and the manual {} more for the outages",
+        2 * RATE * faults
     );
     println!("MiB held by the node that was never restarted, minute by minute: {held:?}");
 
@@ -225,6 +225,6 @@ pub(crate) fn run() {
     println!("That node is back to the {idle_tasks} tasks that it started with");
 
     assert_eq!(failed, 0);
-    assert!((exact * 9 / 10..=exact + RATE * faults).contains(&admitted));
+    assert!((exact * 9 / 10..=exact + 2 * RATE * faults).contains(&admitted));
     assert!(held[held.len() - 1] <= held[2] + held[2] / 10 + 2, "memory grew");
 }
