@@ -1,4 +1,4 @@
--- Load for /v1/check, from a number of users. It spends their quota, so point it at a server that is there to be tested.
+-- Load for /v1/check, from a number of users. It spends their quota, so point it at a test server.
 --
 --   wrk -c64 -d30s --latency -s bench/scripts/check.lua http://127.0.0.1:8080/v1/check -- 10000
 --
