@@ -13,4 +13,4 @@ USER 65532:65532
 EXPOSE 8080 8081 8082
 ENTRYPOINT ["tidegate"]
 # Off loopback it will not start without TIDEGATE_TOKEN.
-CMD ["serve", "/etc/tidegate/policy.yaml", "--listen=0.0.0.0:8080", "--grpc=0.0.0.0:8081", "--admin=0.0.0.0:8082"]
+CMD ["serve", "/etc/tidegate/policy.yaml", "--listen=[::]:8080", "--grpc=[::]:8081", "--admin=[::]:8082"]

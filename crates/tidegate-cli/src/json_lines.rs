@@ -34,11 +34,12 @@ impl std::str::FromStr for JsonLines {
 }
 
 impl JsonLines {
-    /// Fails now, and not at the first line, if it cannot be written.
+    /// Fails now, and not at the first line, if its file cannot be written.
     pub(crate) fn checked(self, flag: &str) -> anyhow::Result<Self> {
-        self.append(b"")
-            .with_context(|| format!("cannot write to the file of {flag}"))
-            .map(|()| self)
+        if let Self::File(_) = self {
+            self.append(b"").with_context(|| format!("cannot write to the file of {flag}"))?;
+        }
+        Ok(self)
     }
 
     pub(crate) fn write(&self, lines: &[impl Serialize]) -> io::Result<()> {

@@ -42,6 +42,7 @@ mod clock;
 mod key;
 mod limiter;
 mod lines;
+mod random;
 mod refused;
 mod store;
 mod verdict;
@@ -85,7 +86,10 @@ pub use {
         Call, CallDecision, Decision, Descriptor, DescriptorStatus, Ending, Engine, EngineBuilder,
         EngineError, Explanation, LimitExplanation, Pending, Signals, Ticket, TicketError,
     },
-    policy::{Policy, attributes::address::parse_address},
+    policy::{
+        Policy,
+        attributes::{address::parse_address, fields::decode_text},
+    },
     request::{Request, RequestError, parse_cost},
 };
 

@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, net::IpAddr};
 
-use crate::policy::attributes::{Peer, Source};
+use crate::policy::attributes::{Completion, Peer, Source, names};
 
 /// Named text attributes, and a cost.
 ///
@@ -36,6 +36,9 @@ pub enum RequestError {
     /// The named attribute is a limit's `cost`.
     #[error("`{0}` is used as a cost, and is not a whole number")]
     NotACost(String),
+    /// It carries more tokens than are worth verifying.
+    #[error("the request has more than four bearer tokens")]
+    TooManyTokens,
     /// A gateway asked about a request without saying which.
     #[error("the X-Forwarded-Uri header is missing; the gateway must set it")]
     MissingUri,
@@ -86,7 +89,7 @@ impl<'a> Request<'a> {
     /// Adds an attribute in place.
     #[inline(always)]
     pub fn push(&mut self, name: impl Into<Cow<'a, str>>, value: impl Into<Cow<'a, str>>) {
-        let attribute = (canonical_name(name.into()), value.into());
+        let attribute = (names::canonical(name.into()), value.into());
         match &mut self.first {
             [free @ None, ..] | [_, free @ None, ..] | [.., free @ None, _] | [.., free @ None] => {
                 *free = Some(attribute)
@@ -147,16 +150,6 @@ impl<'a, N: Into<Cow<'a, str>>, V: Into<Cow<'a, str>>> FromIterator<(N, V)> for 
     }
 }
 
-/// Header names ignore case. No other name does.
-#[inline(always)]
-pub(crate) fn canonical_name(name: Cow<'_, str>) -> Cow<'_, str> {
-    if name.starts_with("header.") && name.bytes().any(|byte| byte.is_ascii_uppercase()) {
-        name.to_ascii_lowercase().into()
-    } else {
-        name
-    }
-}
-
 impl Source for Request<'_> {
     #[inline]
     fn values<'a>(&'a self, name: &str) -> impl DoubleEndedIterator<Item = Cow<'a, str>> {
@@ -177,8 +170,8 @@ impl Source for Request<'_> {
         self.cost
     }
 
-    fn hears_end(&self) -> bool {
-        true
+    fn completion(&self) -> Completion {
+        Completion::ByTicket
     }
 
     fn settles(&self) -> bool {

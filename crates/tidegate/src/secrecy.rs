@@ -2,77 +2,116 @@
 
 use std::borrow::Cow;
 
-/// Whether an attribute of this name is likely to hold a credential. Whatever a client sends is, unless its
-/// name says that it is something else.
+use hmac::{Hmac, KeyInit, Mac};
+use sha2::Sha256;
+
+/// Whether an attribute of this name is taken for a credential when the policy does not say.
+///
+/// Whatever a client sends is one, apart from a few standard headers. A name that the policy or a
+/// caller chose is one if any of its words says so.
 pub fn is_secret_name(name: &str) -> bool {
-    const SECRET: [&str; 10] = [
-        "key",
+    const HARMLESS_HEADERS: [&str; 5] =
+        ["user-agent", "origin", "host", "x-forwarded-for", "x-real-ip"];
+    match name.split_once('.') {
+        Some(("header", header)) => !HARMLESS_HEADERS.contains(&header),
+        Some(("query" | "cookie" | "entry", _)) => true,
+        Some(("jwt", claim)) => words(claim).iter().any(|word| is_secret_word(word)),
+        // This is Envoy's name for a constant.
+        _ if name == "generic_key" => false,
+        _ => words(name).iter().any(|word| is_secret_word(word)),
+    }
+}
+
+fn is_secret_word(word: &str) -> bool {
+    const WHOLE_WORDS: [&str; 8] = ["key", "pass", "auth", "pin", "otp", "totp", "jwt", "sid"];
+    const PARTS: [&str; 10] = [
+        "apikey",
         "token",
         "secret",
-        "pass",
-        "auth",
+        "passw",
+        "authorization",
         "session",
         "cookie",
         "credential",
         "bearer",
         "signature",
     ];
-    const HARMLESS: [&str; 9] = [
-        "user",
-        "tenant",
-        "account",
-        "customer",
-        "team",
-        "agent",
-        "origin",
-        "forwarded",
-        "real-ip",
-    ];
-    // `x-original-uri` is no origin.
-    let name = name.to_ascii_lowercase().replace("original", "");
-    let has = |words: &[&str]| words.iter().any(|word| name.contains(word));
-    let is_sent = ["header.", "query.", "entry."].iter().any(|family| name.starts_with(family));
-    // Envoy's name for a constant.
-    name != "generic_key" && (has(&SECRET) || is_sent && (!has(&HARMLESS) || has(&["jwt"])))
+    WHOLE_WORDS.contains(&word) || PARTS.iter().any(|part| word.contains(part))
 }
 
-/// A long run of letters and digits together, whatever it is called.
+/// The words of `api_key`, `api-key` or `apiKey`, in lower case.
+fn words(name: &str) -> Vec<String> {
+    let (mut words, mut previous) = (vec![String::new()], ' ');
+    for letter in name.chars() {
+        if !letter.is_alphabetic() || letter.is_uppercase() && previous.is_lowercase() {
+            words.push(String::new());
+        }
+        if let Some(word) = words.last_mut()
+            && letter.is_alphabetic()
+        {
+            word.extend(letter.to_lowercase());
+        }
+        previous = letter;
+    }
+    words
+}
+
+/// Whether it is a long run of ASCII letters and digits, as generated credentials are.
 fn looks_random(word: &str) -> bool {
     let is_random = |run: &str| {
         let is_mixed = run.contains(|letter: char| letter.is_ascii_digit())
             && run.contains(char::is_alphabetic);
         run.len() >= 40 || run.len() >= 20 && is_mixed
     };
-    !word.contains([' ', '@'])
-        && (word.len() >= 20 && word.starts_with("eyJ") || word.split(['.', ':']).any(is_random))
-        || word.len() >= 40 && !word.contains([' ', '.'])
+    if !word.is_ascii() || word.contains(' ') {
+        return false;
+    }
+    let is_jwt = word.len() >= 20 && word.starts_with("eyJ");
+    let is_long = word.len() >= 40 && !word.contains('.');
+    is_long || !word.contains('@') && (is_jwt || word.split(['.', ':']).any(is_random))
 }
 
-/// A value as it may be shown: whole, or if it may be a credential, its first few characters and a digest.
+/// A value as it may be shown. A credential is cut to `…`, after a few characters if it is long
+/// enough to spare them.
 pub fn shown(value: &str, is_secret: bool) -> Cow<'_, str> {
-    const LONGEST: usize = 200;
     if is_secret || looks_random(value) && !value.starts_with('/') {
-        let start: String = value.chars().take((value.chars().count() / 4).min(6)).collect();
-        // Enough to tell keys apart on a page.
-        let [high, low] = crate::key::digest(value.as_bytes());
-        return format!("{start}…{high:02x}{low:02x}").into();
+        let length = value.chars().count();
+        let kept = if length < 20 { 0 } else { (length / 4).min(6) };
+        return value.chars().take(kept).chain(['…']).collect();
     }
-    if let Some((before, _)) = value.split_once('?').filter(|(_, query)| query.contains('=')) {
+    if let Some((before, query)) = value.split_once('?')
+        && query.contains('=')
+    {
         return format!("{}?…", shown(before, false)).into();
     }
-    let whole = match value.starts_with('/') && value.split('/').any(looks_random) {
-        true => value
-            .split('/')
-            .map(|segment| shown(segment, false))
-            .collect::<Vec<_>>()
-            .join("/")
-            .into(),
-        false => Cow::Borrowed(value),
-    };
-    if whole.len() > LONGEST {
-        format!("{}…", &whole[..whole.floor_char_boundary(LONGEST)]).into()
-    } else {
-        whole
+    if value.starts_with('/') && value.split('/').any(looks_random) {
+        let segments: Vec<_> = value.split('/').map(|segment| shown(segment, false)).collect();
+        return shortened(&segments.join("/")).into_owned().into();
+    }
+    shortened(value)
+}
+
+pub(crate) fn shortened(value: &str) -> Cow<'_, str> {
+    const MAX_BYTES: usize = 200;
+    if value.len() <= MAX_BYTES {
+        return value.into();
+    }
+    format!("{}…", &value[..value.floor_char_boundary(MAX_BYTES)]).into()
+}
+
+/// The key of digests that may be shown. Without it, nobody can check a guess against them.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Secret(pub(crate) [u8; 32]);
+
+impl Secret {
+    pub(crate) fn digest(&self, bytes: &[u8]) -> [u8; 32] {
+        let mut key = [0; 64];
+        key[..32].copy_from_slice(&self.0);
+        Hmac::<Sha256>::new(&key.into()).chain_update(bytes).finalize().into_bytes().into()
+    }
+
+    pub(crate) fn number(&self, bytes: &[u8]) -> u128 {
+        u128::from_be_bytes(self.digest(bytes).as_chunks().0[0])
     }
 }
 
@@ -85,16 +124,18 @@ mod tests {
         for name in [
             "header.x-api-key",
             "header.x-custom",
+            "header.x-user-otp",
             "query.k",
             "cookie.user",
             "apiToken",
+            "API_KEY",
             "entry.1",
-            "header.x-user-jwt",
-            "header.x-original-uri",
+            "path.pin",
+            "bearer",
         ] {
             assert!(is_secret_name(name), "{name}");
         }
-        for name in ["ip", "user", "jwt.sub", "header.x-user-id", "path.id", "remote_address"] {
+        for name in ["ip", "user", "jwt.sub", "monkey", "author", "path.id", "remote_address"] {
             assert!(!is_secret_name(name), "{name}");
         }
         for plain in [
@@ -102,20 +143,20 @@ mod tests {
             "ann.longer.name.2@example.com",
             "2001:db8:1234:5678:9abc::1",
             "/v2/projects/12345/members",
+            "北京天河信息技术发展有限公司",
         ] {
             assert_eq!(shown(plain, false), plain);
         }
-        assert!(shown("k-1", true).starts_with('…') && shown("k-1", true) != shown("k-2", true));
-        assert!(
-            shown("/k/SG.ngeVfQFYQlKU0ufo8x5d1A.TwL2iGABf9DHoTf", false).starts_with("/k/SG.nge…")
-        );
-        assert!(shown("12345:AAHdqTcvCH1vGWJxfSeofS", false).starts_with("12345:…"));
-        assert!(
-            shown("amqp://svc:Zx9fQ2mLp7Rt4vB8nK1sW6yH3jD5@broker/prod", false)
-                .starts_with("amqp:/…")
-        );
-        assert_eq!(shown("/a.json?k=v", false), "/a.json?…");
-        assert!(shown("sk_live_4eC39HqLyjWDarjtT1", false).starts_with("sk_liv…"));
-        assert!(shown("/reset/4eC39HqLyjWDarjtT1zdp7dc/go", false).starts_with("/reset/4eC39H…"));
+        assert_eq!(shown("123456", true), "…");
+        for (value, cut) in [
+            ("/k/SG.ngeVfQFYQlKU0ufo8x5d1A.TwL2iGABf9DHoTf", "/k/SG.nge…"),
+            ("12345:AAHdqTcvCH1vGWJxfSeofS", "12345:…"),
+            ("amqp://svc:Zx9fQ2mLp7Rt4vB8nK1sW6yH3jD5@broker/prod", "amqp:/…"),
+            ("/a.json?k=v", "/a.json?…"),
+            ("sk_live_4eC39HqLyjWDarjtT1", "sk_liv…"),
+            ("/reset/4eC39HqLyjWDarjtT1zdp7dc/go", "/reset/4eC39H…/go"),
+        ] {
+            assert_eq!(shown(value, false), cut);
+        }
     }
 }

@@ -36,6 +36,10 @@ auth:
   # Ask callers for no token, and leave it to the NetworkPolicy.
   trustNetwork: false
 
+tls:
+  # A kubernetes.io/tls Secret. All three ports then serve TLS, and a renewed certificate needs no restart.
+  secretName: ""
+
 networkPolicy:
   enabled: true
   # Who may ask for decisions. Default: the pods of this namespace.
@@ -52,18 +56,22 @@ stateClaim: ""
 serviceMonitor:
   enabled: false
   labels: {}
+  # With `tls`: how Prometheus verifies the certificate, such as {serverName: ..., ca: {secret: ...}}.
+  tlsConfig: {}
 
 threads: 2
-# The cap on counters. Keep it to half of the memory limit.
-maxMemory: 256MiB
-# For each port.
-maxConnections: 4000
+# The cap on counters, and on connections to each port. By default both follow the memory limit below.
+maxMemory: ""
+maxConnections: 0
 resources:
   requests: {cpu: 100m, memory: 512Mi}
   limits: {memory: 512Mi}
 
 extraArgs: []
 extraEnv: []
+# For other files that flags name, such as the authority of --redis-ca.
+extraVolumes: []
+extraVolumeMounts: []
 podLabels: {}
 podAnnotations: {}
 nodeSelector: {}

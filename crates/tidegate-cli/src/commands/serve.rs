@@ -22,7 +22,7 @@ use crate::{
     monitor::{Monitor, RefusalLog},
     net::{OptionalAddress, Origin, ServerTls, parse_listen_address},
     policy_source::PolicySource,
-    server::{Http, Server, ServerArgs, StateFile, parse_timeout, start_log},
+    server::{Http, Log, Server, ServerArgs, StateFile, Transport, parse_timeout},
 };
 
 #[derive(clap::Args)]
@@ -158,6 +158,9 @@ struct ProxyArgs {
     /// How long the backend may take to start answering, after the last byte of the request
     #[arg(long, env = "TIDEGATE_UPSTREAM_TIMEOUT", value_name = "TIME", default_value = "60s", value_parser = parse_timeout)]
     upstream_timeout: Duration,
+    /// Each connection to the proxy starts with a PROXY header, version 1 or 2, from one of the policy's trusted_proxies
+    #[arg(long, env = "TIDEGATE_PROXY_PROTOCOL", requires = "proxy", value_parser = clap::builder::BoolishValueParser::new())]
+    proxy_protocol: bool,
     /// Serve the proxy over TLS with this PEM certificate chain
     #[arg(long, env = "TIDEGATE_PROXY_TLS_CERT", value_name = "FILE", requires_all = ["proxy", "proxy_tls_key"])]
     proxy_tls_cert: Option<PathBuf>,
@@ -189,17 +192,21 @@ impl ApiArgs {
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let Args { policy, server: settings, api, proxy, redis, admin, refusal_log, state, kubernetes } =
         args;
-    start_log();
+    let _log = Log::start()?;
     let access = api.access()?;
     let (first, warnings) = match &policy {
         Some(source) => source.load()?,
         None => ("limits: []".parse()?, Vec::new()),
     };
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    if proxy.proxy_protocol && first.forwarding_header().is_none() {
+        bail!(
+            "--proxy-protocol takes connections only from `trusted_proxies`, and the policy lists none"
+        );
+    }
     let monitor = Arc::<Monitor>::default();
     let _refusal_log = RefusalLog::start(monitor.clone(), refusal_log.checked("--refusal-log")?)?;
-    let mut engine =
-        Engine::builder(first).max_memory(settings.max_memory).observer(monitor.clone());
+    let mut engine = settings.memory.share_out(Engine::builder(first)).observer(monitor.clone());
     let named_after = policy.as_ref().map_or(Path::new("/kubernetes"), |source| &source.path);
     let state_file = state.claim(named_after, redis.redis.is_some())?;
     if let Some(saved) = state_file.as_ref().map(StateFile::read).transpose()?.flatten() {
@@ -238,7 +245,8 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
             monitor: monitor.clone(),
         });
         let tls = ServerTls::from_flags(proxy.proxy_tls_cert, proxy.proxy_tls_key, None)?;
-        server.open("--proxy", address, tls, || {
+        let proxy_protocol = proxy.proxy_protocol.then(|| engine.clone());
+        server.open("--proxy", address, Transport { proxy_protocol, tls }, || {
             Http::new(Proxy::new(engine.clone(), settings.clone(), lifecycle.clone()))
         })?;
     }

@@ -1,20 +1,15 @@
 //! A request's body, as it arrives in pieces, within bounds for each and for all together.
 
-use std::{
-    sync::atomic::{AtomicUsize, Ordering::Relaxed},
-    time::Duration,
-};
+use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 
+use crate::net::{BODIES, Reservation};
+
 pub(super) const MAX_BODY_BYTES: usize = 1 << 20;
 pub(super) const BODY_TIMEOUT: Duration = Duration::from_secs(10);
-/// Every connection may have many streams, each with a body that it never finishes.
-const MAX_UNFINISHED_BYTES: usize = 64 << 20;
 /// A body of this size is never turned away for the sake of others.
 const SMALL: usize = 16 << 10;
-
-static UNFINISHED: AtomicUsize = AtomicUsize::new(0);
 
 pub(super) enum Overflow {
     TooLarge,
@@ -26,7 +21,7 @@ pub(super) enum Overflow {
 pub(super) struct Gathered {
     first: Bytes,
     joined: BytesMut,
-    counted: usize,
+    memory: Option<Reservation>,
 }
 
 impl Gathered {
@@ -41,11 +36,8 @@ impl Gathered {
         if length > MAX_BODY_BYTES + framing {
             return Err(Overflow::TooLarge);
         }
-        if length > SMALL {
-            let more = length - std::mem::replace(&mut self.counted, length);
-            if UNFINISHED.fetch_add(more, Relaxed) + more > MAX_UNFINISHED_BYTES {
-                return Err(Overflow::NoRoom);
-            }
+        if length > SMALL && !self.memory.get_or_insert_with(|| BODIES.empty()).grow_to(length) {
+            return Err(Overflow::NoRoom);
         }
         if length == piece.len() {
             self.first = piece;
@@ -57,20 +49,7 @@ impl Gathered {
     }
 
     #[inline]
-    pub(super) fn finish(mut self) -> Bytes {
-        if self.joined.is_empty() {
-            std::mem::take(&mut self.first)
-        } else {
-            std::mem::take(&mut self.joined).freeze()
-        }
-    }
-}
-
-impl Drop for Gathered {
-    #[inline]
-    fn drop(&mut self) {
-        if self.counted > 0 {
-            UNFINISHED.fetch_sub(self.counted, Relaxed);
-        }
+    pub(super) fn finish(self) -> Bytes {
+        if self.joined.is_empty() { self.first } else { self.joined.freeze() }
     }
 }

@@ -63,7 +63,7 @@ impl<'a> Gatherer<'a> {
             entry.is_garbled |= matches!(meaning.part, Some((Part::RequestLine, _)));
             return Ok(());
         }
-        let text = || String::from_utf8_lossy(value);
+        let text = || tidegate::decode_text(value);
         meaning.attributes.iter().for_each(|&attribute| entry.push(attribute, &text()));
         let Some((part, rank)) =
             meaning.part.filter(|(part, rank)| *rank < self.ranks[*part as usize])
@@ -135,7 +135,7 @@ impl<'a> Gatherer<'a> {
                 self.ranks[part as usize] = 1;
                 attribute
                     .into_iter()
-                    .for_each(|at| entry.replace(at, &String::from_utf8_lossy(value)));
+                    .for_each(|at| entry.replace(at, &tidegate::decode_text(value)));
             }
         }
     }

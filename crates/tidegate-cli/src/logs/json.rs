@@ -31,7 +31,7 @@ impl Json {
         self.name.clear();
         let mut walk = Walk { json: self, gatherer, entry, failure: Ok(()) };
         // Servers pass on whatever bytes a client sent.
-        let line = String::from_utf8_lossy(line);
+        let line = tidegate::decode_text(line);
         let walked = (&mut walk).deserialize(&mut serde_json::Deserializer::from_str(&line));
         walked.map_err(|error| format!("it stops being JSON at column {}", error.column()))?;
         walk.failure

@@ -1,16 +1,24 @@
 //! Sockets and TLS, for both ends. Nothing here knows about limits.
 
-mod idle;
+mod body;
+mod budget;
+mod framing;
 mod origin;
+mod proxy_protocol;
+mod socket;
+mod timeouts;
 mod tls;
-mod unvectored;
 
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 
-pub(crate) use idle::IdleTimeout;
+pub(crate) use body::{HttpError, IncomingBody, SEND_BUFFER_BYTES, STREAM_WINDOW, send_body};
+pub(crate) use budget::{BODIES, Reservation, TRAFFIC};
+pub(crate) use framing::{content_length, has_unknown_transfer_coding};
 pub(crate) use origin::{ConnectError, Origin, Protocols, STREAMS_PER_CONNECTION, Sender};
+pub(crate) use proxy_protocol::read_proxy_header;
+pub(crate) use socket::{CONNECTION_BYTES, ClientSocket, MAX_LINGER, SocketWatch, linger};
+pub(crate) use timeouts::Timeouts;
 pub(crate) use tls::ServerTls;
-pub(crate) use unvectored::Unvectored;
 
 /// `host:port`, `:port` for every interface, or a bare port for loopback.
 pub(crate) fn parse_listen_address(text: &str) -> Result<SocketAddr, &'static str> {

@@ -9,21 +9,31 @@ use http::{
     uri::{Authority, Scheme},
 };
 use http_body_util::{BodyExt, Limited};
-use hyper::{
-    body::Body,
-    client::conn::{http1, http2},
+use hyper::{body::Body, client::conn::http1};
+use hyper_util::{
+    client::{
+        legacy::connect::{HttpConnector, proxy::Tunnel},
+        proxy::matcher::{Intercept, Matcher},
+    },
+    rt::TokioIo,
 };
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use rustls::pki_types::ServerName;
+use socket2::{SockRef, TcpKeepalive};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpStream,
 };
 use tokio_rustls::TlsConnector;
+use tower::ServiceExt;
+
+use super::{HttpError, SEND_BUFFER_BYTES, STREAM_WINDOW};
 
 /// The least that the HTTP/2 standard asks a server to allow.
 pub(crate) const STREAMS_PER_CONNECTION: usize = 100;
-const STREAM_WINDOW: u32 = 512 << 10;
+const MAX_RESPONSE_HEAD_BYTES: usize = 64 << 10;
+const MAX_RESPONSE_HEADERS: usize = 512;
+/// After this long in silence, TCP checks that the server is still there.
+const KEEPALIVE: Duration = Duration::from_secs(60);
 
 /// A server that we call: the proxy's backend, a publisher of keys, or an admin port.
 pub(crate) struct Origin {
@@ -32,6 +42,7 @@ pub(crate) struct Origin {
     port: u16,
     transport: Transport,
     connect_timeout: Duration,
+    forward_proxy: Option<Intercept>,
 }
 
 enum Transport {
@@ -51,7 +62,7 @@ pub(crate) enum Protocols {
 
 pub(crate) enum Sender<B> {
     Http1(http1::SendRequest<B>),
-    Http2(http2::SendRequest<B>),
+    Http2(h2::client::SendRequest<Bytes>),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -61,7 +72,7 @@ pub(crate) enum ConnectError {
     #[error(transparent)]
     Socket(#[from] io::Error),
     #[error(transparent)]
-    Handshake(#[from] hyper::Error),
+    Handshake(#[from] HttpError),
 }
 
 impl Origin {
@@ -115,7 +126,45 @@ impl Origin {
             _ => bail!("the URL must start with http://, https:// or h2c://"),
         };
         let port = authority.port_u16().unwrap_or(default_port);
-        Ok(Self { authority: authority.clone(), host, port, transport, connect_timeout })
+        Ok(Self {
+            authority: authority.clone(),
+            host,
+            port,
+            transport,
+            connect_timeout,
+            forward_proxy: None,
+        })
+    }
+
+    /// Has an `https://` server reached through `HTTPS_PROXY`, unless `NO_PROXY` names it.
+    pub(crate) fn through_system_proxy(mut self) -> anyhow::Result<Self> {
+        if self.scheme() == Scheme::HTTPS {
+            self.forward_proxy = Matcher::from_env().intercept(&self.url()?);
+        }
+        let scheme = self.forward_proxy.as_ref().and_then(|proxy| proxy.uri().scheme_str());
+        ensure!(matches!(scheme, None | Some("http")), "HTTPS_PROXY must be an http:// URL");
+        Ok(self)
+    }
+
+    fn url(&self) -> http::Result<Uri> {
+        Uri::builder()
+            .scheme(self.scheme())
+            .authority(self.authority.clone())
+            .path_and_query("/")
+            .build()
+    }
+
+    async fn open_socket(&self) -> io::Result<TcpStream> {
+        let Some(proxy) = &self.forward_proxy else {
+            return TcpStream::connect((self.host.as_str(), self.port)).await;
+        };
+        let mut tunnel = Tunnel::new(proxy.uri().clone(), HttpConnector::new());
+        if let Some(credentials) = proxy.basic_auth() {
+            tunnel = tunnel.with_auth(credentials.clone());
+        }
+        let stream = tunnel.oneshot(self.url().map_err(io::Error::other)?).await;
+        let failed = |error| io::Error::other(format!("through HTTPS_PROXY: {error}"));
+        Ok(stream.map_err(failed)?.into_inner())
     }
 
     /// One request, on a connection of its own. An answer longer than `most` bytes is an error.
@@ -161,15 +210,16 @@ impl Origin {
     {
         let wanted = self.narrow(wanted);
         let connecting = async {
-            let stream = TcpStream::connect((self.host.as_str(), self.port)).await?;
+            let stream = self.open_socket().await?;
             stream.set_nodelay(true)?;
+            SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE))?;
             let Transport::Tls { name, any, http1_only } = &self.transport else {
-                return handshake(stream, wanted == Protocols::Http2).await;
+                return Ok(handshake(stream, wanted == Protocols::Http2).await?);
             };
             let connector = if wanted == Protocols::Http1 { http1_only } else { any };
             let stream = connector.connect(name.clone(), stream).await?;
             let http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
-            handshake(stream, http2).await
+            Ok(handshake(stream, http2).await?)
         };
         let timed_out = ConnectError::TimedOut(self.connect_timeout);
         tokio::time::timeout(self.connect_timeout, connecting).await.unwrap_or(Err(timed_out))
@@ -180,24 +230,30 @@ impl Origin {
 async fn handshake<B>(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     http2: bool,
-) -> Result<Sender<B>, ConnectError>
+) -> Result<Sender<B>, HttpError>
 where
     B: Body<Data = Bytes, Error: Into<Box<dyn Error + Send + Sync>>> + Send + Unpin + 'static,
 {
-    let stream = TokioIo::new(stream);
     if http2 {
-        let mut builder = http2::Builder::new(TokioExecutor::new());
-        // Finds a connection that died in silence. gRPC servers hang up on more frequent pings.
-        builder.timer(TokioTimer::new()).keep_alive_interval(Duration::from_secs(300));
-        // With a window for every stream, a client that stops reading holds up nobody else.
-        builder
-            .initial_stream_window_size(STREAM_WINDOW)
-            .initial_connection_window_size(STREAM_WINDOW * (STREAMS_PER_CONNECTION as u32 + 1));
-        let (sender, connection) = builder.handshake(stream).await?;
+        let (sender, connection) = h2::client::Builder::new()
+            .enable_push(false)
+            .max_header_list_size(MAX_RESPONSE_HEAD_BYTES as u32)
+            .max_send_buffer_size(SEND_BUFFER_BYTES)
+            .initial_max_send_streams(STREAMS_PER_CONNECTION)
+            // With a window for every stream, a client that stops reading holds up nobody else.
+            .initial_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(STREAM_WINDOW * (STREAMS_PER_CONNECTION as u32 + 1))
+            .handshake(stream)
+            .await?;
         tokio::spawn(connection);
         Ok(Sender::Http2(sender))
     } else {
-        let (sender, connection) = http1::Builder::new().writev(false).handshake(stream).await?;
+        let (sender, connection) = http1::Builder::new()
+            .writev(false)
+            .max_buf_size(MAX_RESPONSE_HEAD_BYTES)
+            .max_headers(MAX_RESPONSE_HEADERS)
+            .handshake(TokioIo::new(stream))
+            .await?;
         tokio::spawn(connection.with_upgrades());
         Ok(Sender::Http1(sender))
     }

@@ -1,26 +1,31 @@
-//! One client connection, from the TLS handshake to the drain.
+//! One client connection, from its first bytes to the drain.
 
-use std::{
-    io::{Read, Write},
-    net::{IpAddr, Shutdown},
-    sync::Arc,
-    time::Duration,
-};
+use std::{io, net::IpAddr, sync::Arc, time::Duration};
 
+use bytes::Bytes;
+use http::HeaderMap;
+use tidegate::Engine;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    net::TcpStream,
-    sync::OwnedSemaphorePermit,
-    time::timeout,
+    time::{sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
 
-use super::Lifecycle;
-use crate::net::{IdleTimeout, ServerTls};
+use super::{Lifecycle, http::LAST_REQUEST_GRACE};
+use crate::{
+    doors::Seldom,
+    net::{
+        ClientSocket, SEND_BUFFER_BYTES, STREAM_WINDOW, ServerTls, SocketWatch, Timeouts,
+        read_proxy_header,
+    },
+};
 
-pub(crate) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-pub(crate) const MAX_HEAD_BYTES: usize = 64 << 10;
-pub(crate) const MAX_STREAMS: u32 = 256;
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// Also how long an HTTP/1 connection may wait between requests. It is above the 60 seconds for
+/// which nginx and most load balancers keep theirs, so that they close first.
+pub(super) const HEAD_TIMEOUT: Duration = Duration::from_secs(75);
+pub(super) const MAX_HEAD_BYTES: usize = 64 << 10;
+const MAX_STREAMS: u32 = 256;
 
 /// A connection, with or without TLS.
 pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
@@ -37,10 +42,18 @@ pub(crate) trait Protocol: Send + Sync + 'static {
     /// Serves one connection. Once `draining` is ready, it takes no new requests.
     fn speak(
         self: &Arc<Self>,
-        stream: impl Stream,
-        caller: Caller,
+        connection: Connection<impl Stream>,
         draining: impl Future<Output = ()> + Send,
     ) -> impl Future<Output = ()> + Send;
+}
+
+/// A connection that is ready for its first request.
+pub(crate) struct Connection<S> {
+    pub(crate) stream: S,
+    pub(crate) caller: Caller,
+    pub(super) is_http2: bool,
+    pub(super) socket: SocketWatch,
+    pub(super) send_timeout: Duration,
 }
 
 /// The other end of a connection.
@@ -52,68 +65,135 @@ pub(crate) struct Caller {
     pub(crate) has_certificate: bool,
 }
 
+/// What comes before the first request on a port's connections.
+#[derive(Clone, Default)]
+pub(crate) struct Transport {
+    /// If set, a PROXY header comes first, from one of this engine's `trusted_proxies`.
+    pub(crate) proxy_protocol: Option<Arc<Engine>>,
+    pub(crate) tls: Option<Arc<ServerTls>>,
+}
+
+impl From<Option<Arc<ServerTls>>> for Transport {
+    fn from(tls: Option<Arc<ServerTls>>) -> Self {
+        Self { proxy_protocol: None, tls }
+    }
+}
+
 /// One worker's share of a port.
 pub(super) struct Port<P> {
     protocol: Arc<P>,
-    tls: Option<Arc<ServerTls>>,
-
+    pub(super) transport: Transport,
     idle_timeout: Duration,
+    send_timeout: Duration,
     draining: CancellationToken,
+    complaints: Seldom,
 }
 
 impl<P: Protocol> Port<P> {
     pub(super) fn new(
         protocol: P,
-        tls: Option<Arc<ServerTls>>,
-        idle_timeout: Duration,
+        transport: Transport,
+        (idle_timeout, send_timeout): (Duration, Duration),
         lifecycle: &Lifecycle,
     ) -> Self {
-        // Every connection polls this, so each worker gets a token, and a lock, of its own.
         Self {
             protocol: Arc::new(protocol),
-            tls,
+            transport,
             idle_timeout,
+            send_timeout,
+            // Every connection polls this, so each worker gets a token, and a lock, of its own.
             draining: lifecycle.draining.child_token(),
+            complaints: Seldom::default(),
         }
     }
 
     /// A connection that fails is the client's affair, and a log line each would feed a flood.
-    pub(super) async fn serve(
-        self: Arc<Self>,
-        stream: std::net::TcpStream,
-        ip: IpAddr,
-        place: OwnedSemaphorePermit,
-    ) {
-        let Ok(stream) = stream.set_nodelay(true).and_then(|()| TcpStream::from_std(stream)) else {
-            return;
+    pub(super) async fn serve(&self, mut client: ClientSocket, peer: IpAddr) -> io::Result<()> {
+        let drained = async {
+            self.draining.cancelled().await;
+            sleep(LAST_REQUEST_GRACE).await;
         };
-        let stream = IdleTimeout::new(stream, self.idle_timeout).holding(place);
+        let first_bytes = self.read_first_bytes(&mut client, peer.to_canonical());
+        let (ip, is_http2) = tokio::select! {
+            read = timeout(HEAD_TIMEOUT.min(self.idle_timeout), first_bytes) => read??,
+            () = drained => return Ok(()),
+        };
+        let (socket, send_timeout) = (client.watch()?, self.send_timeout);
+        let stream = Timeouts::new(client, self.idle_timeout, send_timeout);
         let mut caller =
-            Caller { ip: ip.to_canonical(), uses_tls: self.tls.is_some(), has_certificate: false };
-        let Some(tls) = &self.tls else {
-            return self.speak(stream, caller).await;
+            Caller { ip, uses_tls: self.transport.tls.is_some(), has_certificate: false };
+        let Some(tls) = &self.transport.tls else {
+            self.speak(Connection { stream, caller, is_http2, socket, send_timeout }).await;
+            return Ok(());
         };
         // Boxed, so that plain connections do not carry the room for TLS.
         let secured = Box::pin(async {
-            if let Ok(Ok(stream)) = timeout(HANDSHAKE_TIMEOUT, tls.acceptor().accept(stream)).await
-            {
-                caller.has_certificate = stream.get_ref().1.peer_certificates().is_some();
-                self.speak(stream, caller).await;
-            }
+            let stream = timeout(HANDSHAKE_TIMEOUT, tls.acceptor().accept(stream)).await??;
+            caller.has_certificate = stream.get_ref().1.peer_certificates().is_some();
+            let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
+            self.speak(Connection { stream, caller, is_http2, socket, send_timeout }).await;
+            Ok(())
         });
-        secured.await;
+        secured.await
     }
 
-    async fn speak(&self, stream: impl Stream, caller: Caller) {
-        self.protocol.speak(stream, caller, self.draining.cancelled()).await;
+    /// Returns the client's address, and whether it speaks HTTP/2 without TLS.
+    async fn read_first_bytes(
+        &self,
+        client: &mut ClientSocket,
+        peer: IpAddr,
+    ) -> io::Result<(IpAddr, bool)> {
+        const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0";
+        let mut ip = peer;
+        if let Some(engine) = &self.transport.proxy_protocol {
+            if !engine.trusts_proxy(peer) {
+                self.complain(peer, "is not in `trusted_proxies`");
+                return Err(io::ErrorKind::PermissionDenied.into());
+            }
+            let header = read_proxy_header(client).await;
+            if header.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::InvalidData) {
+                self.complain(peer, "sent no valid PROXY header");
+            }
+            ip = header?.unwrap_or(peer);
+        }
+        if self.transport.tls.is_some() {
+            return Ok((ip, false));
+        }
+        let is_http2 = |start: &[u8]| {
+            let is_undecided =
+                start.len() < HTTP2_PREFACE.len() && HTTP2_PREFACE.starts_with(start);
+            (!is_undecided).then(|| start.starts_with(HTTP2_PREFACE))
+        };
+        Ok((ip, client.peek(is_http2).await?))
     }
 
-    /// Without TLS, the client can be told why.
-    pub(super) fn turn_away(&self, mut stream: std::net::TcpStream) {
-        if self.tls.is_none() {
-            let _ = stream.write_all(P::WHEN_FULL.as_bytes());
-            // Closing with a request unread would reset the connection, and the answer with it.
-            let _ = stream.shutdown(Shutdown::Write).and_then(|()| stream.read(&mut [0; 4_096]));
+    fn complain(&self, peer: IpAddr, why: &str) {
+        if self.complaints.is_due(Duration::from_secs(60)) {
+            tracing::warn!("with --proxy-protocol, a connection was closed because {peer} {why}");
         }
     }
+
+    async fn speak(&self, connection: Connection<impl Stream>) {
+        self.protocol.speak(connection, self.draining.cancelled()).await;
+    }
+}
+
+pub(crate) async fn accept_http2<S: Stream>(stream: S) -> Option<h2::server::Connection<S, Bytes>> {
+    let handshake = h2::server::Builder::new()
+        .max_concurrent_streams(MAX_STREAMS)
+        .max_header_list_size(MAX_HEAD_BYTES as u32)
+        .max_send_buffer_size(SEND_BUFFER_BYTES)
+        // With a whole window for every stream, uploads that wait in a queue cannot starve those that run.
+        .initial_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(STREAM_WINDOW * (MAX_STREAMS + 1))
+        .handshake(stream);
+    timeout(HANDSHAKE_TIMEOUT, handshake).await.ok()?.ok()
+}
+
+/// What an HTTP/2 stream with these headers takes, with the request that it waits for or runs.
+#[inline]
+pub(crate) fn stream_bytes(headers: &HeaderMap) -> usize {
+    const BESIDES_HEADERS: usize = 24 << 10;
+    const FOR_EACH_HEADER: usize = 256;
+    BESIDES_HEADERS + headers.values().map(|value| FOR_EACH_HEADER + value.len()).sum::<usize>()
 }

@@ -42,7 +42,7 @@ pub(super) async fn refresh(keys: RemoteKeys<'_>) -> bool {
     let meanwhile = if keys.are_loaded() {
         "the last good keys stay in force"
     } else {
-        "no token is believed yet"
+        "every token is rejected for now"
     };
     result
         .inspect_err(|error| tracing::error!("cannot fetch the JWKS, and {meanwhile}: {error:#}"))
@@ -61,7 +61,7 @@ async fn update(keys: RemoteKeys<'_>) -> anyhow::Result<()> {
 
 async fn fetch(url: &str) -> anyhow::Result<String> {
     let url: Uri = url.parse()?;
-    let origin = Origin::new(&url, None, FETCH_TIMEOUT)?;
+    let origin = Origin::new(&url, None, FETCH_TIMEOUT)?.through_system_proxy()?;
     let request = Request::get(url.path_and_query().map_or("/", |target| target.as_str()))
         .header(header::ACCEPT, "application/json");
     let (status, body) = origin.exchange(request, String::new(), MAX_BYTES, FETCH_TIMEOUT).await?;

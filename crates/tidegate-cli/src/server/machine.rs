@@ -41,12 +41,19 @@ pub(crate) fn process_usage() -> (Duration, Option<f64>) {
     )
 }
 
+/// The bytes that this process may use: the least that any of its cgroups allows, or the host's.
+pub(super) fn memory_limit() -> Option<usize> {
+    Machine::at(Path::new("/")).memory_limit().map(|bytes| bytes as usize)
+}
+
 struct Machine {
     proc: PathBuf,
     /// The root of cgroup v1's controllers.
     cgroups: PathBuf,
     /// This process's cgroup v2, then those above it, since any of them may set the limit.
     groups: Vec<PathBuf>,
+    /// The same, in cgroup v1's memory controller.
+    memory_groups: Vec<PathBuf>,
 }
 
 /// The numbers on the line that starts with `label`, up to the first word that is not one.
@@ -65,11 +72,21 @@ impl Machine {
         let (proc, cgroups) = (root.join("proc"), root.join("sys/fs/cgroup"));
         let membership = std::fs::read_to_string(proc.join("self/cgroup")).unwrap_or_default();
         let own = membership.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();
+        let own_in_v1 = membership.lines().find_map(|line| Some(line.split_once(":memory:/")?.1));
+        let above_in_v1 = Path::new(own_in_v1.unwrap_or_default()).ancestors();
         Self {
+            memory_groups: above_in_v1.map(|group| cgroups.join("memory").join(group)).collect(),
             groups: Path::new(own).ancestors().map(|group| cgroups.join(group)).collect(),
             proc,
             cgroups,
         }
+    }
+
+    fn memory_limit(&self) -> Option<f64> {
+        let host = number(self.proc.join("meminfo"), "MemTotal:")? * 1_024.0;
+        let in_v2 = self.groups.iter().map(|group| group.join("memory.max"));
+        let in_v1 = self.memory_groups.iter().map(|group| group.join("memory.limit_in_bytes"));
+        Some(in_v2.chain(in_v1).filter_map(|file| number(file, "")).fold(host, f64::min))
     }
 
     /// The CPU time used and the CPU time there was to use, both since some fixed moment.
@@ -123,7 +140,7 @@ impl Machine {
 mod tests {
     use super::*;
 
-    fn readings(cgroup_files: &[(&str, &str)]) -> (Option<(f64, f64)>, Option<f64>) {
+    fn readings(cgroup_files: &[(&str, &str)]) -> (Option<(f64, f64)>, Option<f64>, Option<f64>) {
         let root = tempfile::tempdir().unwrap();
         let host = [
             ("proc/self/cgroup", "0::/pod/app\n"),
@@ -137,7 +154,7 @@ mod tests {
             std::fs::write(root.path().join(name), text).unwrap();
         }
         let machine = Machine::at(root.path());
-        (machine.cpu_time(Duration::from_secs(2)), machine.memory())
+        (machine.cpu_time(Duration::from_secs(2)), machine.memory(), machine.memory_limit())
     }
 
     #[test]
@@ -151,7 +168,7 @@ mod tests {
             ("pod/memory.current", "900\n"),
             ("pod/memory.stat", "active_file 1\ninactive_file 400\n"),
         ];
-        assert_eq!(readings(&files), (Some((900_000.0, 1_000_000.0)), Some(0.5)));
+        assert_eq!(readings(&files), (Some((900_000.0, 1_000_000.0)), Some(0.5), Some(1_000.0)));
     }
 
     #[test]
@@ -166,7 +183,13 @@ mod tests {
                 ("memory/memory.stat", "inactive_file 1\ntotal_inactive_file 150"),
             ])
         };
-        assert_eq!(files("200000", "1000"), (Some((3_000_000.0, 4_000_000.0)), Some(0.75)));
-        assert_eq!(files("-1", "9223372036854771712"), (Some((40.0, 100.0)), Some(0.25)));
+        assert_eq!(
+            files("200000", "1000"),
+            (Some((3_000_000.0, 4_000_000.0)), Some(0.75), Some(1_000.0))
+        );
+        assert_eq!(
+            files("-1", "9223372036854771712"),
+            (Some((40.0, 100.0)), Some(0.25), Some(1_024_000.0))
+        );
     }
 }

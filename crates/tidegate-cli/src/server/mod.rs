@@ -3,7 +3,10 @@
 mod connection;
 mod http;
 mod jwks;
+mod listener;
+mod log;
 mod machine;
+mod memory;
 mod reload;
 mod state_file;
 mod upkeep;
@@ -20,7 +23,6 @@ use std::{
 use anyhow::Context;
 use tidegate::Engine;
 use tokio::{
-    net::TcpSocket,
     runtime::Runtime,
     signal::unix::{Signal, SignalKind, signal},
 };
@@ -34,11 +36,15 @@ use crate::{
 };
 use connection::Port;
 pub(crate) use connection::{
-    Caller, HANDSHAKE_TIMEOUT, MAX_HEAD_BYTES, MAX_STREAMS, Protocol, Stream,
+    Caller, Connection, Protocol, Stream, Transport, accept_http2, stream_bytes,
 };
-pub(crate) use http::{Door, Http};
+use connection::{HEAD_TIMEOUT, MAX_HEAD_BYTES};
+pub(crate) use http::{Door, Http, Interim, RequestBody};
 pub(crate) use jwks::fetch_keys_once;
+use listener::Listener;
+pub(crate) use log::{Log, dropped_log_lines};
 pub(crate) use machine::process_usage;
+use memory::MemoryArgs;
 use reload::Target;
 pub(crate) use reload::put_in_force;
 use state_file::Keeper;
@@ -52,28 +58,20 @@ pub(crate) struct ServerArgs {
     /// Worker threads [default: one for each core]
     #[arg(long, env = "TIDEGATE_THREADS", value_name = "N")]
     threads: Option<NonZeroUsize>,
-    /// The cap on counters held in memory. At the cap, the least used make way for new ones
-    #[arg(long, env = "TIDEGATE_MAX_MEMORY", value_name = "SIZE", default_value = "1GiB", value_parser = parse_memory)]
-    pub(crate) max_memory: usize,
+    #[command(flatten)]
+    pub(crate) memory: MemoryArgs,
     /// The most connections to each port. More are turned away
     #[arg(long, env = "TIDEGATE_MAX_CONNECTIONS", value_name = "N", default_value = "50000")]
     max_connections: NonZeroUsize,
     /// Close a client's connection after this long with nothing sent either way
     #[arg(long, env = "TIDEGATE_IDLE_TIMEOUT", value_name = "TIME", default_value = "5m", value_parser = parse_timeout)]
     idle_timeout: Duration,
+    /// Give up on a client that takes no more of its response for this long
+    #[arg(long, env = "TIDEGATE_SEND_TIMEOUT", value_name = "TIME", default_value = "30s", value_parser = parse_timeout)]
+    send_timeout: Duration,
     /// After SIGTERM, how long requests under way get to finish
     #[arg(long, env = "TIDEGATE_DRAIN_TIMEOUT", value_name = "TIME", default_value = "25s", value_parser = parse_timeout)]
     drain_timeout: Duration,
-}
-
-fn parse_memory(text: &str) -> Result<usize, &'static str> {
-    let bytes = text
-        .parse::<bytesize::ByteSize>()
-        .ok()
-        .and_then(|size| usize::try_from(size.as_u64()).ok());
-    bytes
-        .filter(|&bytes| bytes >= 1 << 20)
-        .ok_or("write a size of at least 1MiB, such as 256MiB or 2GiB")
 }
 
 pub(crate) fn parse_timeout(text: &str) -> Result<Duration, &'static str> {
@@ -95,7 +93,7 @@ pub(crate) struct Lifecycle {
 pub(crate) struct Server {
     /// Accepts connections and does the upkeep. Requests run on the workers.
     runtime: Runtime,
-    workers: Arc<Workers>,
+    workers: Workers,
     lifecycle: Lifecycle,
     engine: Arc<Engine>,
     monitor: Arc<Monitor>,
@@ -105,6 +103,7 @@ pub(crate) struct Server {
     signals: Signals,
     max_connections: usize,
     idle_timeout: Duration,
+    send_timeout: Duration,
     drain_timeout: Duration,
 }
 
@@ -120,14 +119,6 @@ impl Signals {
             _ = self.interrupt.recv() => {}
         }
     }
-}
-
-pub(crate) fn start_log() {
-    tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
-        .with_target(false)
-        .log_internal_errors(false)
-        .init();
 }
 
 impl Server {
@@ -155,15 +146,16 @@ impl Server {
         monitor.runtimes.lock().extend(workers.0.iter().chain([runtime.handle()]).cloned());
         Ok(Self {
             runtime,
-            workers: Arc::new(workers),
+            workers,
             lifecycle: Lifecycle::default(),
             engine,
             monitor,
             certificates: Vec::new(),
             own_policy: None,
             signals,
-            max_connections: args.max_connections.get(),
+            max_connections: args.max_connections.get().min(tokio::sync::Semaphore::MAX_PERMITS),
             idle_timeout: args.idle_timeout,
+            send_timeout: args.send_timeout,
             drain_timeout: args.drain_timeout,
         })
     }
@@ -198,35 +190,31 @@ impl Server {
         &mut self,
         flag: &str,
         address: SocketAddr,
-        tls: Option<Arc<ServerTls>>,
+        transport: impl Into<Transport>,
         door: impl Fn() -> P,
     ) -> anyhow::Result<SocketAddr> {
+        let transport: Transport = transport.into();
         let _in_runtime = self.runtime.enter();
-        let bind = || {
-            let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-            socket.set_reuseaddr(true)?;
-            socket.bind(address)?;
-            socket.listen(4_096)
-        };
-        let listener = bind()
+        let socket = listener::bind(address)
             .with_context(|| format!("cannot listen on {address}; choose another with {flag}"))?;
-        let address = listener.local_addr()?;
+        let address = socket.local_addr()?;
         tracing::info!(
             "{} is on {}://{address}",
             P::NAME,
-            if tls.is_some() { "https" } else { "http" }
+            if transport.tls.is_some() { "https" } else { "http" }
         );
 
-        let port = || Arc::new(Port::new(door(), tls.clone(), self.idle_timeout, &self.lifecycle));
-        let ports = (0..self.workers.len()).map(|_| port()).collect();
-        self.lifecycle.work.spawn(self.workers.clone().accept(
-            listener,
-            ports,
-            self.max_connections,
-            self.lifecycle(),
-        ));
+        let timeouts = (self.idle_timeout, self.send_timeout);
+        let port = || Arc::new(Port::new(door(), transport.clone(), timeouts, &self.lifecycle));
+        let listener = Listener {
+            socket,
+            workers: self.workers.0.iter().map(|worker| (worker.clone(), port())).collect(),
+            max_connections: self.max_connections,
+            lifecycle: self.lifecycle(),
+        };
+        self.lifecycle.work.spawn(listener.accept());
         let is_new = |tls: &_| !self.certificates.iter().any(|known| Arc::ptr_eq(known, tls));
-        self.certificates.extend(tls.filter(is_new));
+        self.certificates.extend(transport.tls.filter(is_new));
         Ok(address)
     }
 

@@ -4,8 +4,10 @@
 
 mod api;
 mod api_client;
+mod balancers;
 mod bounds;
 mod commands;
+mod delivery;
 mod docs;
 mod envoy;
 mod examples;
@@ -15,6 +17,7 @@ mod jwks;
 mod kubernetes;
 mod lifecycle;
 mod load_scripts;
+mod memory;
 mod nginx;
 mod operate;
 mod proxy;

@@ -82,6 +82,12 @@ impl Adapter {
         self.failed += u64::from(sample.failed == Some(true));
     }
 
+    /// Hears that a request which was recorded as a success has failed after all.
+    pub fn record_late_failure(&mut self) {
+        self.failed += 1;
+        self.samples = self.samples.max(self.failed);
+    }
+
     /// Moves on to `now`, a second at a time. `reported` gives the outside readings at a time.
     pub fn steps_down(
         &mut self,

@@ -21,6 +21,13 @@ pub struct BreakerSettings {
     pub open_for: Micros,
 }
 
+impl BreakerSettings {
+    /// Whether a call failed or was slow. `None` if it says nothing of the backend.
+    pub fn is_bad(&self, sample: Sample) -> Option<bool> {
+        if self.slow.is_some_and(|slow| sample.latency > slow) { Some(true) } else { sample.failed }
+    }
+}
+
 /// One breaker's state. The default is closed.
 #[derive(Clone, Debug, Default)]
 pub struct Breaker {
@@ -67,22 +74,41 @@ impl Breaker {
         if pass.era != self.era {
             return;
         }
-        let is_slow = settings.slow.is_some_and(|slow| sample.latency > slow);
-        let is_bad = if is_slow { Some(true) } else { sample.failed };
-        let opens = match (pass.probe_lapses, is_bad) {
+        let opens = match (pass.probe_lapses, settings.is_bad(sample)) {
             (Some(_), Some(is_bad)) => is_bad,
-            (None, Some(is_bad)) if self.count(settings, is_bad, now) => true,
+            (None, Some(is_bad)) if self.count(settings, 1, is_bad, now) => true,
             (Some(lapses), None) if self.next_probe == Some(lapses) => {
                 return self.next_probe = Some(now);
             }
             _ => return,
         };
-        let next_probe = opens.then_some(now + settings.open_for);
+        self.change(opens.then_some(now + settings.open_for));
+    }
+
+    /// Hears that a call which was recorded as good has failed after all, as when its body is cut off.
+    pub fn record_late_failure(&mut self, settings: &BreakerSettings, pass: Pass, now: Micros) {
+        let opens = match pass.probe_lapses {
+            // It was the probe that closed the breaker.
+            Some(_) => pass.era + 1 == self.era && !self.is_open(),
+            None => pass.era == self.era && self.count(settings, 0, true, now),
+        };
+        if opens {
+            self.change(Some(now + settings.open_for));
+        }
+    }
+
+    fn change(&mut self, next_probe: Option<Micros>) {
         *self = Self { era: self.era + 1, next_probe, ..Self::default() };
     }
 
     /// Whether the window now calls for opening.
-    fn count(&mut self, settings: &BreakerSettings, is_bad: bool, now: Micros) -> bool {
+    fn count(
+        &mut self,
+        settings: &BreakerSettings,
+        new_calls: u64,
+        is_bad: bool,
+        now: Micros,
+    ) -> bool {
         let part_length = settings.window.div_ceil(PARTS as u64).max(1);
         if part_length != self.part_length {
             *self = Self { part_length, era: self.era, ..Self::default() };
@@ -93,11 +119,13 @@ impl Breaker {
         }
         self.newest_part = part;
         let (calls, bad) = &mut self.parts[part as usize % PARTS];
-        *calls += 1;
+        *calls += new_calls;
         *bad += u64::from(is_bad);
 
         let (calls, bad) =
             self.parts.iter().fold((0, 0), |sum, part| (sum.0 + part.0, sum.1 + part.1));
+        // A long call may fail after it has left the window.
+        let calls = calls.max(bad);
         calls >= settings.min_calls && bad > 0 && bad * WHOLE >= calls * settings.errors
     }
 

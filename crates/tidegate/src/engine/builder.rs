@@ -8,10 +8,11 @@ use super::{
     Engine, Loaded,
     operate::{Observer, SavedState},
     stores::Stores,
+    work::Desk,
 };
 use crate::{
     Clock, Policy,
-    store::memory::{DEFAULT_MAX_MEMORY, MemoryStore, TooManyRates, random_seed},
+    store::memory::{DEFAULT_MAX_MEMORY, MemoryStore, TooManyRates},
 };
 
 /// An engine cannot start, or cannot take a policy.
@@ -44,6 +45,7 @@ impl From<TooManyRates> for EngineError {
 pub struct EngineBuilder {
     policy: Policy,
     max_memory: usize,
+    max_tickets: usize,
     clock: Option<Clock>,
     reloads: bool,
     sweep_every: Option<Duration>,
@@ -58,6 +60,7 @@ impl EngineBuilder {
         Self {
             policy,
             max_memory: DEFAULT_MAX_MEMORY,
+            max_tickets: 500_000,
             clock: None,
             reloads: false,
             sweep_every: None,
@@ -71,6 +74,12 @@ impl EngineBuilder {
     /// As [`LimiterBuilder::max_memory`](crate::LimiterBuilder::max_memory), for all the limits together.
     pub fn max_memory(self, bytes: usize) -> Self {
         Self { max_memory: bytes, ..self }
+    }
+
+    /// How many tickets may be [handed out](Engine::hand_out) and unfinished; by default 500,000, of about a
+    /// kilobyte each. At that many, a request that needs another is refused with 503.
+    pub fn max_tickets(self, max_tickets: usize) -> Self {
+        Self { max_tickets, ..self }
     }
 
     /// Reads the time from a [`ManualClock`](crate::ManualClock). So will Redis, if there is one.
@@ -127,8 +136,7 @@ impl EngineBuilder {
             Some(interval) => memory.sweeping_every(crate::clock::micros(interval)),
             None => memory,
         });
-        let fresh = || crate::key::digest(random_seed().map(u64::to_le_bytes).as_flattened());
-        let seed = self.saved.as_ref().map_or_else(fresh, |saved| saved.seed);
+        let seed = self.saved.as_ref().map_or_else(crate::random::bytes, |saved| saved.seed);
         let clock = self.clock.unwrap_or_default();
         #[cfg(feature = "redis")]
         let started = self
@@ -167,7 +175,7 @@ impl EngineBuilder {
             super::follow::start(&stores).map_err(EngineError::Follow)?;
         }
         Ok(Engine {
-            desk: Arc::default(),
+            desk: Arc::new(Desk::new(self.max_tickets)),
             stores,
             observer: self.observer,
             #[cfg(feature = "redis")]

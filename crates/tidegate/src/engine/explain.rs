@@ -5,12 +5,12 @@ use tidegate_core::Micros;
 use super::{
     Engine,
     operate::CounterKey,
-    plan::{Plan, Role, Standing},
+    plan::{Keying, Plan, Role, Standing},
 };
 use crate::{
     Policy, Request, RequestError,
     policy::{
-        attributes::{Attribute, Derivation, View, one_view},
+        attributes::{Attribute, Derivation, Source, View, one_view},
         limit::Limit,
         matching::AnyOf,
     },
@@ -22,7 +22,7 @@ use crate::{
 pub struct Explanation {
     /// Every attribute the policy reads, with its value or values if it has any.
     pub attributes: Vec<(String, Vec<String>)>,
-    /// What was given and had no effect: a name that nothing reads, or a token that is not believed.
+    /// What was given and had no effect: a name that nothing reads, or a token that is rejected.
     pub ignored: Vec<String>,
     /// Why `deny` or `allow` settles the request, if one does.
     pub settled: Option<String>,
@@ -94,7 +94,12 @@ impl Engine {
                 (false, format!("`{}` replaces it", policy.limits[other as usize].name))
             } else {
                 let mut plan = Plan::default();
-                let standing = loaded.plan_limit(position, request, &views, now, &mut plan)?;
+                let mut keying = Keying::Own;
+                if whole.by_address.contains(&position) {
+                    keying = Keying::ByAddress(policy.attributes.client_address(request));
+                }
+                let standing =
+                    loaded.plan_limit(position, request, &views, keying, now, &mut plan)?;
                 let applies = matches!(
                     standing,
                     Standing::Applies(_) | Standing::Denies(_) | Standing::Banned(_)
@@ -104,9 +109,16 @@ impl Engine {
                     .iter()
                     .find(|charge| charge.role == Role::Own)
                     .map_or(0, |charge| charge.cost);
-                charge =
-                    loaded.key_of(position, &views[0]).filter(|_| applies).map(|key| (key, cost));
-                (applies, reason(policy, limit, standing, &plan, &views, hides_secrets))
+                if applies {
+                    let key = views.iter().find_map(|view| loaded.key_of(position, view, keying));
+                    charge = key.map(|key| (key, cost));
+                }
+                let key = |view: &View<'_>| {
+                    loaded.write_key(limit, view, keying, &mut Default::default()).ok()?;
+                    Some(loaded.show_key(limit, view, keying, hides_secrets))
+                };
+                let keys = distinct(views.iter().filter_map(key).filter(|key| !key.is_empty()));
+                (applies, reason(policy, limit, standing, &plan, &views, &keys))
             };
             limits.push(LimitExplanation {
                 name: limit.name.clone(),
@@ -146,26 +158,35 @@ impl Engine {
 fn ignored(policy: &Policy, request: &Request<'_>, now: Micros) -> Vec<String> {
     let reads = |given: &str, attribute: &Attribute| {
         attribute.name == given
+            || given == "ip" && attribute.may_be_rejected
             || match attribute.derivation {
                 Derivation::Query(_) | Derivation::ExactPath => given == "path",
                 Derivation::Owner => ["host", "domain"].contains(&given),
                 Derivation::Cookie(_) => given == "header.cookie",
-                Derivation::Claim(_) => given == "header.authorization",
+                Derivation::Bearer => given == "header.authorization",
+                Derivation::Claim(_) => {
+                    ["header.authorization", "query.access_token"].contains(&given)
+                        || given == "path"
+                            && request.values("path").any(|path| path.contains("access_token="))
+                }
                 _ => given == "path" && policy.attributes.reads_path,
             }
     };
-    let note = |(given, value): (&str, &str)| {
+    let mut notes = Vec::new();
+    for (given, _) in request.attributes() {
         if !policy.attributes.list.iter().any(|attribute| reads(given, attribute)) {
-            return Some(format!("{}: nothing in the policy reads it", given.escape_debug()));
+            notes.push(format!("{}: nothing in the policy reads it", given.escape_debug()));
         }
-        #[cfg(feature = "jwt")]
-        if given == "header.authorization" {
-            let doubt = policy.attributes.verifier.as_ref()?.doubt(value, now)?;
-            return Some(format!("{given}: the token is not believed: {doubt}"));
-        }
-        None
-    };
-    request.attributes().filter_map(note).collect()
+    }
+    #[cfg(feature = "jwt")]
+    if let Some(verifier) = &policy.attributes.verifier
+        && let lines = crate::policy::attributes::lines_with_tokens(request)
+        && !lines.is_empty()
+        && let Some(why) = verifier.why_rejected(&lines, now)
+    {
+        notes.push(format!("the token is rejected: {why}"));
+    }
+    notes
 }
 
 fn distinct(values: impl Iterator<Item = String>) -> Vec<String> {
@@ -185,7 +206,7 @@ fn reason(
     standing: Standing,
     plan: &Plan,
     views: &[View<'_>],
-    hides_secrets: bool,
+    keys: &[String],
 ) -> String {
     let part_name = |part: usize| policy.attributes.name(&limit.key[part]);
     match standing {
@@ -196,7 +217,7 @@ fn reason(
             _ => format!("`match` needs that {}", limit.selects),
         },
         Standing::Excepted => format!("`except` holds: {}", held(&limit.except, views)),
-        Standing::Preflight => "a CORS preflight is not charged to keyed limits".to_owned(),
+        Standing::Preflight => "a CORS preflight is counted apart".to_owned(),
         Standing::Unheard => "it has to hear how the request ends".to_owned(),
         Standing::Unlimited(_) if limit.is_unlimited => "unlimited".to_owned(),
         Standing::Banned(_) => "an operator has banned this key".to_owned(),
@@ -204,16 +225,14 @@ fn reason(
         Standing::Unlimited(Some(at)) => {
             format!("unlimited, as {}", held(&limit.overrides[at].selects, views))
         }
+        Standing::MissingKey(part)
+            if limit.counts_rejected_by_address && views[0].is_rejected(&limit.key[part]) =>
+        {
+            "its credential was rejected, and another limit counts the client".to_owned()
+        }
         Standing::MissingKey(part) => format!("its key needs {}, which is absent", part_name(part)),
         Standing::Denies(part) => format!("refuses with 403, as {} is absent", part_name(part)),
         Standing::Applies(special) => {
-            let key = |view: &View<'_>| {
-                policy
-                    .attributes
-                    .show_key(&limit.key, view, hides_secrets)
-                    .filter(|key| !key.is_empty())
-            };
-            let keys = distinct(views.iter().filter_map(key));
             let whose =
                 if keys.is_empty() { "the shared counter".to_owned() } else { keys.join(" and ") };
             let (tier, cost) = plan

@@ -6,8 +6,8 @@ use foldhash::HashMap;
 use tidegate_core::{Ask, Micros};
 
 use super::{
-    operate::{Controls, Imposed, tally::Tally},
-    plan::{Planned, Role},
+    operate::{Controls, Imposed, KeyIds, tally::Tally},
+    plan::{Planned, Role, is_matched_by_credential},
     stores::Home,
     work::{Live, Moved},
 };
@@ -33,6 +33,9 @@ pub(crate) struct Loaded {
     pub(super) counters: Vec<Counters>,
     /// Positions of the limits, for work that began under an earlier policy.
     pub(super) by_identity: HashMap<Arc<[u8]>, u32>,
+    /// The limits that a request with a rejected credential might have matched, had it been accepted.
+    pub(super) matched_by_credential: Vec<u32>,
+    pub(super) key_ids: Arc<KeyIds>,
     /// The size of the fleet that the shares were worked out for. `None` without Redis.
     pub(super) nodes: Option<u64>,
     pub(super) memory: Arc<MemoryStore>,
@@ -130,6 +133,12 @@ impl Loaded {
                 .map(|limit| limit.identity.clone())
                 .zip(0..)
                 .collect(),
+            matched_by_credential: (0..)
+                .zip(&policy.limits)
+                .filter(|(_, limit)| is_matched_by_credential(&policy, limit))
+                .map(|(position, _)| position)
+                .collect(),
+            key_ids: old.map_or_else(|| Arc::new(KeyIds::new(seed)), |old| old.key_ids.clone()),
             nodes,
             memory: memory.clone(),
             #[cfg(feature = "http")]
@@ -169,7 +178,8 @@ impl Loaded {
 
     #[cfg(feature = "redis")]
     pub(super) fn remote_counter(&self, planned: &Planned, id: CounterId) -> Option<Counter> {
-        self.counters[planned.limit as usize].remote.as_ref()?.counter(planned, id)
+        let remote = self.counters[planned.limit as usize].remote.as_ref()?;
+        remote.counter(planned.rule_index(self.limit(planned)), id)
     }
 
     #[inline]

@@ -24,14 +24,17 @@ use std::{fmt, sync::Arc};
 use arc_swap::Guard;
 use tidegate_core::Micros;
 
-use crate::{MemoryUsage, Policy, Request, RequestError, policy::attributes::Source};
+use crate::{
+    MemoryUsage, Policy, Request, RequestError,
+    policy::attributes::{Completion, Source},
+};
 pub use builder::{EngineBuilder, EngineError};
 pub use call::{Call, CallDecision, Descriptor, DescriptorStatus};
 pub use decision::Decision;
 pub use explain::{Explanation, LimitExplanation};
 use loaded::Loaded;
 pub use pending::Pending;
-use plan::Plan;
+use plan::{Denial, Plan};
 use stores::Stores;
 use work::{Admission, Desk};
 pub use work::{Ending, Signals, Ticket, TicketError};
@@ -105,10 +108,10 @@ impl Engine {
         for (position, (request, plan)) in requests.iter().zip(&mut plans).enumerate() {
             loaded.plan(request, now, plan).map_err(|error| (position, error))?;
         }
-        let charge = |(request, plan): (&Request<'_>, _)| {
-            self.charge(Guard::from_inner(loaded.clone()), plan, now, request.hears_end(), false)
+        let charge = |plan| {
+            self.charge(Guard::from_inner(loaded.clone()), plan, now, Completion::ByTicket, false)
         };
-        Ok(requests.iter().zip(&plans).map(charge).collect())
+        Ok(plans.iter().map(charge).collect())
     }
 
     #[inline]
@@ -116,7 +119,7 @@ impl Engine {
         let (loaded, now) = self.stores.current();
         let mut plan = Plan::default();
         loaded.plan(source, now, &mut plan)?;
-        Ok(self.charge(loaded, &plan, now, source.hears_end(), true))
+        Ok(self.charge(loaded, &plan, now, source.completion(), true))
     }
 
     #[inline]
@@ -125,7 +128,7 @@ impl Engine {
         loaded: Guard<Arc<Loaded>>,
         plan: &Plan,
         now: Micros,
-        hears_end: bool,
+        completion: Completion,
         may_queue: bool,
     ) -> Pending {
         let stores = &self.stores;
@@ -136,6 +139,12 @@ impl Engine {
             return Pending::ready(decision);
         }
         if plan.is_work {
+            if completion == Completion::ByTicket
+                && plan.needs_ticket(&loaded)
+                && self.desk.is_full(now)
+            {
+                return Pending::ready(Decision::new(loaded, now, Some(Denial::NoRoomForTicket)));
+            }
             let caller = Arc::<pending::Caller>::default();
             let admission = Admission::new(
                 stores.clone(),
@@ -144,7 +153,11 @@ impl Engine {
                 plan,
                 now,
             );
-            return Pending::start(stores, Some(caller), admission.run(hears_end, may_queue));
+            return Pending::start(
+                stores,
+                Some(caller),
+                admission.run(completion != Completion::Never, may_queue),
+            );
         }
         if loaded.nodes.is_some() && !plan.charges.is_empty() {
             let (shared, loaded, charges) = (

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tidegate_core::Micros;
 
 use super::{Decision, Engine, Pending, plan::Plan};
-use crate::{Refused, Request, clock::micros};
+use crate::{Refused, Request, clock::micros, policy::attributes::Completion};
 
 /// How soon it sees a reload that has raised the limit.
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
@@ -64,7 +64,7 @@ impl Engine {
         let mut plan = Plan::default();
         loaded.plan(request, now, &mut plan)?;
         plan.wait_at_most(deadline.saturating_sub(now), &loaded);
-        Ok(self.charge(loaded, &plan, now, true, true))
+        Ok(self.charge(loaded, &plan, now, Completion::ByTicket, true))
     }
 
     /// Waits out an allowed decision's delay.

@@ -7,7 +7,7 @@ use super::{
     HttpRequest,
     headers::{EXPOSED, whole_seconds},
 };
-use crate::{Decision, RequestError, clock::micros, policy::limit::Fallback};
+use crate::{Decision, Policy, RequestError, clock::micros, policy::limit::Fallback};
 
 /// An error in the JSON shape that every refusal has: `{"error": ..., "message": ...}`.
 pub fn error_response(status: StatusCode, message: &str) -> Response<Bytes> {
@@ -82,7 +82,7 @@ impl HttpRequest<'_> {
         let status = fallback.and_then(|fallback| fallback.status).unwrap_or(decision.status());
         let mut response = decision.refusal(status, fallback);
         if !response.headers().contains_key(header::ACCESS_CONTROL_ALLOW_ORIGIN) {
-            self.let_the_page_read(&mut response);
+            self.add_cors_headers(decision.policy(), &mut response);
         }
         if self.is_grpc() && !self.is_from_gateway() {
             into_grpc(
@@ -96,13 +96,13 @@ impl HttpRequest<'_> {
     }
 
     /// The whole response for this request, which could not be decided.
-    pub fn rejection(&self, error: &RequestError) -> Response<Bytes> {
+    pub fn rejection(&self, policy: &Policy, error: &RequestError) -> Response<Bytes> {
         let status = match error {
             RequestError::NoPeer => StatusCode::INTERNAL_SERVER_ERROR,
             _ => StatusCode::BAD_REQUEST,
         };
         let mut response = error_response(status, &error.to_string());
-        self.let_the_page_read(&mut response);
+        self.add_cors_headers(policy, &mut response);
         if self.is_grpc() && !self.is_from_gateway() {
             into_grpc(status.as_u16(), &error.to_string(), None, &mut response);
         }
@@ -110,16 +110,21 @@ impl HttpRequest<'_> {
     }
 
     /// Lets a page on another origin read an answer that the backend never saw, and so could not
-    /// add its own CORS headers to.
-    pub fn let_the_page_read<B>(&self, response: &mut Response<B>) {
-        if let Some(origin) = self.head.headers.get(header::ORIGIN) {
-            let headers = response.headers_mut();
+    /// add its own CORS headers to. If the page sent its visitor's cookies, it can read the answer
+    /// only if it is among the policy's `cors_origins`.
+    pub fn add_cors_headers<B>(&self, policy: &Policy, response: &mut Response<B>) {
+        let Some(origin) = self.head.headers.get(header::ORIGIN) else { return };
+        let is_listed = |origin| policy.cors_origins.iter().any(|listed| listed.matches(origin));
+        let headers = response.headers_mut();
+        if origin.to_str().is_ok_and(is_listed) {
             headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin.clone());
             headers
                 .insert(header::ACCESS_CONTROL_ALLOW_CREDENTIALS, HeaderValue::from_static("true"));
-            headers.insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, EXPOSED);
-            headers.insert(header::VARY, HeaderValue::from_static("Origin"));
+        } else {
+            headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, HeaderValue::from_static("*"));
         }
+        headers.insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, EXPOSED);
+        headers.append(header::VARY, HeaderValue::from_static("Origin"));
     }
 }
 

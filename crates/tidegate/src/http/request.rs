@@ -6,7 +6,7 @@ use http::{HeaderName, HeaderValue, header, request::Parts};
 
 use crate::{
     Decision, Engine, Pending, RequestError,
-    policy::attributes::{Peer, Source},
+    policy::attributes::{Completion, Peer, Source, fields::decode_text},
 };
 
 static FORWARDED_METHOD: HeaderName = HeaderName::from_static("x-forwarded-method");
@@ -88,10 +88,7 @@ impl Source for HttpRequest<'_> {
             ("path", _) => (Some(uri.path_and_query().map_or("/", |target| target.as_str())), None),
             _ => (None, name.strip_prefix("header.").map(|name| headers.get_all(name))),
         };
-        let lines = lines.into_iter().flatten().map(|line| match line.to_str() {
-            Ok(ascii) => Cow::Borrowed(ascii),
-            Err(_) => String::from_utf8_lossy(line.as_bytes()),
-        });
+        let lines = lines.into_iter().flatten().map(|line| decode_text(line.as_bytes()));
         single.map(Cow::Borrowed).into_iter().chain(lines)
     }
 
@@ -103,8 +100,8 @@ impl Source for HttpRequest<'_> {
         1
     }
 
-    fn hears_end(&self) -> bool {
-        !self.is_from_gateway()
+    fn completion(&self) -> Completion {
+        if self.is_from_gateway() { Completion::Never } else { Completion::Observed }
     }
 
     fn is_preflight(&self) -> bool {

@@ -14,7 +14,7 @@ use crate::{
     Clock, Key, MemoryUsage, Verdict,
     clock::micros,
     lines::Lines,
-    store::memory::{DEFAULT_MAX_MEMORY, Fingerprinter, KnownRule, MemoryStore, random_seed},
+    store::memory::{DEFAULT_MAX_MEMORY, Fingerprinter, KnownRule, MemoryStore},
 };
 
 #[cfg(feature = "stream")]
@@ -180,7 +180,7 @@ impl LimiterBuilder {
         Limiter {
             store,
             rule,
-            fingerprinter: Fingerprinter::new(random_seed()),
+            fingerprinter: Fingerprinter::random(),
             clock,
             lines: Lines::default(),
         }

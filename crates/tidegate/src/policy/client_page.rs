@@ -76,7 +76,7 @@ impl Policy {
             write!(page, ", except when {except}")?;
         }
         let key: Vec<_> = limit.key.iter().map(|read| self.noun(read)).collect();
-        let may_lack_key = limit.on_missing == OnMissing::Skip
+        let may_lack_key = matches!(limit.on_missing, OnMissing::Address | OnMissing::Skip)
             && limit.key.iter().any(|read| {
                 !["ip", "method", "path", "host"].contains(&self.attributes.name(read))
             });
@@ -196,7 +196,8 @@ impl Policy {
             "exact_path" => "path".into(),
             "jwt.sub" => "signed-in user".into(),
             name if name.starts_with("cookie.") => "session".into(),
-            name if name.contains('.') && secrecy::is_secret_name(name) => "credential".into(),
+            "bearer" => "credential".into(),
+            name if name.contains('.') && self.attributes.hides(name) => "credential".into(),
             name @ ("method" | "path" | "host") => name.into(),
             name => code(name.rsplit('.').next().unwrap_or(name)),
         }

@@ -105,7 +105,10 @@ impl Policy {
         }));
         if !key.is_empty() {
             let fate = match limit.on_missing {
-                OnMissing::Skip => "skip this limit",
+                OnMissing::Address if limit.counts_rejected_by_address => {
+                    "skip this limit, but one whose credential is rejected is counted by its address unless another limit counts its client"
+                }
+                OnMissing::Address | OnMissing::Skip => "skip this limit",
                 OnMissing::Shared => "share one counter",
                 OnMissing::Deny => "are refused with 403",
             };

@@ -22,6 +22,12 @@ pub(crate) struct Limit {
     pub(crate) except: AnyOf,
     pub(crate) key: Vec<Read>,
     pub(crate) on_missing: OnMissing,
+    /// Its key comes from a credential, and `on_missing` is `address`.
+    pub(crate) counts_rejected_by_address: bool,
+    /// A part of its key tells clients apart, and no client can invent that part.
+    pub(crate) is_per_client: bool,
+    /// What a client's CORS preflights get, on a counter of their own. Only a keyed limit has this.
+    pub(crate) preflight: Option<Tier>,
     pub(crate) cost: Cost,
     /// The limit's own numbers, then those of each override that has some.
     pub(crate) tiers: Vec<Tier>,
@@ -53,15 +59,27 @@ pub(crate) struct Limit {
 }
 
 impl Limit {
-    /// Every rule that its counters use: the tiers, then a ban's two.
+    /// Every rule that its counters use: the tiers, then a ban's two, then the preflights'.
     pub(crate) fn rules(&self) -> impl Iterator<Item = &Tier> {
-        self.tiers.iter().chain(self.ban.iter().flat_map(|ban| [&ban.sentence, &ban.strikes]))
+        let of_ban = self.ban.iter().flat_map(|ban| [&ban.sentence, &ban.strikes]);
+        self.tiers.iter().chain(of_ban).chain(&self.preflight)
     }
 
     /// Whether a request planned under `old` finds all that it needs here.
     pub(crate) fn has_counters_of(&self, old: &Self) -> bool {
-        (self.tiers.len(), self.ban.is_some(), self.moves())
-            == (old.tiers.len(), old.ban.is_some(), old.moves())
+        let shape = |limit: &Self| {
+            (limit.tiers.len(), limit.ban.is_some(), limit.moves(), limit.preflight.is_some())
+        };
+        shape(self) == shape(old)
+    }
+
+    /// Whether its `match` names particular clients, or it only refuses. A request with a rejected credential is
+    /// not taken for one of those.
+    pub(crate) fn singles_clients_out(&self) -> bool {
+        let is_in_key = |read: &Read| self.key.iter().any(|part| part.position == read.position);
+        let mut conditions = self.selects.matchers.iter().flat_map(|matcher| &matcher.0);
+        conditions.any(|condition| is_in_key(&condition.read) && !condition.test.any_value)
+            || self.tiers.first().is_some_and(|tier| tier.rule.capacity() == 0)
     }
 
     /// Whether it cannot work unless it hears how requests end.
@@ -184,6 +202,16 @@ pub(crate) struct Tier {
 impl Tier {
     pub(crate) fn of_valid(quota: Quota) -> Self {
         Self { rule: quota.fraction(1, 1), quota }
+    }
+
+    /// Orders tiers by their rate, and then by what they admit at once.
+    pub(crate) fn compare_generosity(&self, other: &Self) -> std::cmp::Ordering {
+        let per_second = |tier: &Self| {
+            let (count, seconds) = tier.quota.rate.per_whole_seconds();
+            count as f64 / seconds as f64
+        };
+        let by_rate = per_second(self).total_cmp(&per_second(other));
+        by_rate.then(self.rule.capacity().cmp(&other.rule.capacity()))
     }
 }
 

@@ -54,6 +54,8 @@ pub struct Policy {
     secret_wordings: Vec<(String, String)>,
     /// Each `{name}` in a path pattern that may hold a credential, with the namespace that wrote it.
     secret_captures: Vec<(Option<String>, attributes::Capture)>,
+    #[cfg_attr(not(feature = "http"), allow(dead_code))]
+    pub(crate) cors_origins: Vec<matching::Pattern>,
     /// `None` if it has no `namespaces`.
     owners: Option<Arc<attributes::owners::Owners>>,
     /// What it defines and does not read, but a resource may.
@@ -149,7 +151,7 @@ impl Policy {
     pub fn forwarding_header(&self) -> Option<&str> {
         let trust = &self.attributes.trust;
         trust.proxies.ranges().next()?;
-        Some(trust.client_ip_header.as_deref().unwrap_or("header.x-forwarded-for"))
+        Some(trust.header())
     }
 
     /// Whether `ip` is in `trusted_proxies`.

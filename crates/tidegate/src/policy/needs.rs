@@ -78,7 +78,7 @@ impl super::attributes::Attribute {
         match self.derivation {
             Derivation::ExactPath | Derivation::Query(_) => Some("path"),
             Derivation::Cookie(_) => Some("header.cookie"),
-            Derivation::Claim(_) => Some("header.authorization"),
+            Derivation::Bearer | Derivation::Claim(_) => Some("header.authorization"),
             _ => self.name.starts_with("path.").then_some("path"),
         }
     }

@@ -145,12 +145,12 @@ fn every_problem_is_reported_at_once_and_logs_get_no_secret() {
 
 #[test]
 fn a_likely_typo_in_an_attribute_is_a_warning() {
-    let policy = "attributes: {user: {from: header.x-user}}\nlimits: [{name: a, rate: 1/s, key: [usr, headers.a, IP, id, ip., ｈｏｓｔ]}]";
+    let policy = "attributes: {user: {from: header.x-user}}\nlimits: [{name: a, rate: 1/s, key: [usr, headers.a, id, ip., ｈｏｓｔ]}]";
     let policy: Policy = policy.parse().unwrap();
     let meant: Vec<_> =
         policy.warnings().iter().map(|warning| warning.rsplit('`').nth(1).unwrap()).collect();
-    assert_eq!(meant, ["user", "header.a", "ip", "ip", "host"]);
-    assert_eq!(policy.caller_attributes(), ["usr", "headers.a", "IP", "id", "ip.", "ｈｏｓｔ"]);
+    assert_eq!(meant, ["user", "header.a", "ip", "host"]);
+    assert_eq!(policy.caller_attributes(), ["usr", "headers.a", "id", "ip.", "ｈｏｓｔ"]);
 }
 
 #[test]

@@ -103,30 +103,36 @@ fn a_gateway_gets_a_fallback_unless_it_would_read_as_allowed() {
 }
 
 #[test]
-fn a_preflight_skips_keyed_limits_and_a_page_can_read_a_refusal() {
+fn only_listed_sites_can_read_the_refusal_of_a_signed_in_visitor() {
     let (engine, _) = engine(
-        "limits: [{name: ip, key: ip, rate: 1/h}, {name: user, key: header.x-user, on_missing: deny, rate: 1/h}, {name: all, rate: 9/h}]",
+        "cors_origins: ['https://App.example/', 'https://*.shop.example']
+limits:
+  - {name: closed, match: {path: /closed}, rate: 0/s}
+  - {name: degraded, match: {path: /degraded}, rate: 0/s, fallback: {status: 200, body: '[]'}}",
     );
-    let origin = ("origin", "https://app.example");
-    let preflight = head("OPTIONS /", &[origin, ("access-control-request-method", "PUT")]);
-    for remaining in [8, 7] {
-        assert_eq!(
-            engine.check_http(&from_client(&preflight)).unwrap().remaining(),
-            Some(remaining)
-        );
+    for line in ["GET /closed", "GET /degraded"] {
+        for (origin, is_listed) in [
+            ("https://app.example", true),
+            ("https://eu.shop.example", true),
+            ("https://app.example.evil.test", false),
+            ("https://evilshop.example", false),
+            ("http://app.example", false),
+            ("null", false),
+        ] {
+            let response = refusal(&engine, from_client(&head(line, &[("origin", origin)])));
+            let headers = response.headers();
+            assert_eq!(
+                headers["access-control-allow-origin"],
+                if is_listed { origin } else { "*" }
+            );
+            assert_eq!(headers.contains_key("access-control-allow-credentials"), is_listed);
+            assert!(
+                headers["access-control-expose-headers"].to_str().unwrap().contains("Retry-After")
+            );
+        }
     }
-    let with_credentials =
-        head("OPTIONS /", &[origin, ("access-control-request-method", "PUT"), ("cookie", "a=1")]);
-    assert_eq!(engine.check_http(&from_client(&with_credentials)).unwrap().status(), 403);
-    let disguised =
-        head("GET /", &[origin, ("access-control-request-method", "PUT"), ("x-user", "ann")]);
-    let response = refusal(&engine, from_client(&disguised));
-    assert_eq!(response.status(), 429);
-    assert_eq!(response.headers()["access-control-allow-origin"], origin.1);
-    assert!(
-        response.headers()["access-control-expose-headers"]
-            .to_str()
-            .unwrap()
-            .contains("Retry-After")
-    );
+    for everyone in ["*", "https://*", "https://*example.com"] {
+        let policy = format!("cors_origins: '{everyone}'\nlimits: []").parse::<tidegate::Policy>();
+        assert!(policy.unwrap_err().to_string().contains("not an origin"));
+    }
 }

@@ -1,16 +1,8 @@
-//! A forged address or token gains nothing.
+//! A client is counted as itself, however it spells its address or its name.
 
-use std::time::Duration;
+use tidegate::{Request, RequestError, http::HttpRequest};
 
-use aws_lc_rs::{
-    rand::SystemRandom,
-    signature::{ECDSA_P256_SHA256_FIXED_SIGNING, EcdsaKeyPair},
-};
-use jsonwebtoken::{Algorithm, EncodingKey, Header, jwk::Jwk};
-use serde_json::{Value, json};
-use tidegate::{Engine, Request, RequestError, http::HttpRequest};
-
-use crate::{START, engine, head};
+use crate::{engine, head};
 
 /// The `ip` that a policy with these settings sees, found by which limit applies.
 fn client(
@@ -19,8 +11,8 @@ fn client(
     gateway: bool,
     headers: &[(&str, &str)],
 ) -> Result<String, RequestError> {
-    let known = ["192.0.2.1", "192.0.2.2", "198.51.100.9", "10.0.0.1", "10.0.0.2"];
-    let limits = known.map(|ip| format!("{{name: {ip}, match: {{ip: {ip}}}, rate: 1/s}}"));
+    let known = ["192.0.2.1", "192.0.2.2", "198.51.100.9", "10.0.0.1", "10.0.0.2", "2001:db8::1"];
+    let limits = known.map(|ip| format!("{{name: '{ip}', match: {{ip: '{ip}'}}, rate: 1/s}}"));
     let (engine, _) = engine(&format!("{settings}\nlimits: [{}]", limits.join(", ")));
     let head = head("GET /", &[headers, &[("x-forwarded-uri", "/")]].concat());
     let from = if gateway { HttpRequest::from_gateway } else { HttpRequest::from_client };
@@ -69,123 +61,69 @@ fn a_cdns_header_is_read_from_trusted_peers_only() {
     assert_eq!(client(&settings, "10.0.0.1", true, &headers).unwrap(), "198.51.100.9");
 }
 
-struct Issuer {
-    key: EncodingKey,
-    id: &'static str,
-}
-
-impl Issuer {
-    fn new(id: &'static str) -> Self {
-        let pair =
-            EcdsaKeyPair::generate_pkcs8(&ECDSA_P256_SHA256_FIXED_SIGNING, &SystemRandom::new())
-                .unwrap();
-        Self { key: EncodingKey::from_ec_der(pair.as_ref()), id }
-    }
-
-    fn jwks(&self) -> String {
-        let mut jwk = Jwk::from_encoding_key(&self.key, Algorithm::ES256).unwrap();
-        jwk.common.key_id = Some(self.id.to_owned());
-        json!({"keys": [{"kty": "future"}, jwk]}).to_string()
-    }
-
-    /// A good token, with `changes` made to its claims. Null removes one.
-    fn token(&self, changes: Value) -> String {
-        let mut claims =
-            json!({"sub": "ann", "iss": "us", "aud": ["api", "web"], "exp": START + 60});
-        let claims_map = claims.as_object_mut().unwrap();
-        claims_map.extend(changes.as_object().unwrap().clone());
-        claims_map.retain(|_, value| !value.is_null());
-        let mut header = Header::new(Algorithm::ES256);
-        header.kid = Some(self.id.to_owned());
-        jsonwebtoken::encode(&header, &claims, &self.key).unwrap()
-    }
-}
-
-const JWT_POLICY: &str = "
-jwt: {jwks: 'https://issuer.example/keys', issuer: us, audience: api}
-limits:
-  - {name: user, key: jwt.sub, rate: 100/s}
-  - {name: admin, match: {jwt.realm.roles: admin, 'jwt.https://example.com/level': 3}, rate: 1/s}";
-
-fn limits_for(engine: &Engine, token: &str) -> Vec<String> {
-    let decision = engine
-        .check(&Request::new().with("header.Authorization", format!("Bearer {token}")))
-        .unwrap();
-    decision.limits().map(|(name, _)| name.to_owned()).collect()
-}
-
 #[test]
-fn only_a_verified_unexpired_token_gives_claims() {
-    let (issuer, (engine, clock)) = (Issuer::new("one"), engine(JWT_POLICY));
-    engine.policy().remote_keys().unwrap().set(&issuer.jwks()).unwrap();
-    let good = issuer.token(json!({}));
-    assert_eq!(limits_for(&engine, &good), ["user"]);
-    let admin = json!({"realm": {"roles": ["dev", "admin"]}, "https://example.com/level": 3});
-    assert_eq!(limits_for(&engine, &issuer.token(admin)), ["user", "admin"]);
-
-    let part = |token: &str, nth| token.split('.').nth(nth).unwrap().to_owned();
-    let other = issuer.token(json!({"sub": "bo"}));
-    let public_key_as_secret = EncodingKey::from_secret(issuer.jwks().as_bytes()).unwrap();
-    for (what, token) in [
-        ("unsigned", format!("eyJhbGciOiJub25lIn0.{}.", part(&good, 1))),
-        ("stripped", format!("{}.{}.", part(&good, 0), part(&good, 1))),
-        ("edited", format!("{}.{}.{}", part(&good, 0), part(&other, 1), part(&good, 2))),
-        ("another key", Issuer::new("one").token(json!({}))),
+fn any_forwarding_header_gives_each_client_its_own_address() {
+    for (header, line, expected) in [
+        ("Forwarded", "for=192.0.2.1;proto=https", "192.0.2.1"),
         (
-            "confused",
-            jsonwebtoken::encode(&Header::default(), &json!({"sub": "x"}), &public_key_as_secret)
-                .unwrap(),
+            "Forwarded",
+            r#"for=198.51.100.9, proto=http; For="[2001:db8::1]:4711", for=10.0.0.2"#,
+            "2001:db8::1",
         ),
-        ("expired", issuer.token(json!({"exp": START}))),
-        ("unreadable expiry", issuer.token(json!({"exp": "soon"}))),
-        ("early", issuer.token(json!({"nbf": START + 31}))),
-        ("wrong issuer", issuer.token(json!({"iss": "them"}))),
-        ("no issuer", issuer.token(json!({"iss": null}))),
-        ("wrong audience", issuer.token(json!({"aud": "web"}))),
-        ("no audience", issuer.token(json!({"aud": null}))),
-        ("junk", "a.b.c".to_owned()),
+        ("Forwarded", r#"for="198.51.100.9, for="192.0.2.1:_a""#, "192.0.2.1"),
+        ("Forwarded", r#"for=192.0.2.1;host="a,for=198.51.100.9""#, "192.0.2.1"),
+        ("Forwarded", "for=198.51.100.9, for=unknown", "10.0.0.1"),
+        ("CloudFront-Viewer-Address", "192.0.2.1:46532", "192.0.2.1"),
+        ("CloudFront-Viewer-Address", "2001:db8::1:46532", "2001:db8::1"),
+        ("CloudFront-Viewer-Address", "2001:db8::1:443", "2001:db8::1"),
+        ("X-Forwarded-For", "198.51.100.9, 192.0.2.1, 10.0.0.2", "192.0.2.1"),
+        ("X-Original-Forwarded-For", "198.51.100.9, 192.0.2.1, 10.0.0.2", "192.0.2.1"),
     ] {
-        assert_eq!(limits_for(&engine, &token), [""; 0], "{what}");
-        let request = Request::new().with("header.authorization", format!("Bearer {token}"));
-        assert!(engine.explain(&request).unwrap().ignored[0].contains("not believed"), "{what}");
+        let settings = format!("{TRUSTING}\nclient_ip_header: {header}");
+        assert_eq!(
+            client(&settings, "10.0.0.1", false, &[(header, line)]).unwrap(),
+            expected,
+            "{line}"
+        );
     }
-
-    clock.advance(Duration::from_secs(60));
-    assert_eq!(limits_for(&engine, &good), [""; 0], "remembered, but expired since");
 }
 
 #[test]
-fn the_last_good_keys_stay_and_withdrawn_ones_go() {
-    let (old, new, (engine, _)) = (Issuer::new("old"), Issuer::new("new"), engine(JWT_POLICY));
-    let (old_token, new_token) = (old.token(json!({})), new.token(json!({})));
-    let set = |jwks: &str| engine.policy().remote_keys().unwrap().set(jwks);
-    set(&old.jwks()).unwrap();
-    assert!(set("<html>").is_err() && set(r#"{"keys": []}"#).is_err());
-    engine.reload(JWT_POLICY.parse().unwrap()).unwrap();
-    assert_eq!(limits_for(&engine, &old_token), ["user"]);
-
-    assert!(!engine.policy().remote_keys().unwrap().take_unknown_key());
-    assert_eq!(limits_for(&engine, &new_token), [""; 0]);
-    assert!(engine.policy().remote_keys().unwrap().take_unknown_key());
-    set(&new.jwks()).unwrap();
-    assert_eq!(limits_for(&engine, &new_token), ["user"]);
-    assert_eq!(limits_for(&engine, &old_token), [""; 0]);
+fn a_built_in_or_defined_name_may_be_in_any_letter_case() {
+    for key in ["IP", "Host", "METHOD", "Path", "Header.X-User", "Query.q", "Bearer", "USER"] {
+        let (engine, _) = engine(&format!(
+            "attributes: {{user: {{from: header.x-user}}}}\nlimits: [{{name: l, key: {key}, rate: 1/h}}]"
+        ));
+        let head =
+            head("GET /?q=1", &[("host", "a"), ("x-user", "ann"), ("authorization", "Bearer t")]);
+        let request = HttpRequest::from_client(&head, "192.0.2.1".parse().unwrap());
+        assert_eq!(
+            [(); 2].map(|()| engine.check_http(&request).unwrap().status()),
+            [200, 429],
+            "{key}"
+        );
+        assert_eq!(engine.policy().warnings(), [""; 0]);
+    }
+    let (engine, _) = engine("limits: [{name: l, key: IP, rate: 1/h}]");
+    let status = |name| engine.check(&Request::new().with(name, "192.0.2.1")).unwrap().status();
+    assert_eq!([status("IP"), status("ip")], [200, 429]);
 }
 
 #[test]
-fn keys_and_tables_are_read_from_beside_the_policy() {
-    let (issuer, folder) = (Issuer::new("one"), tempfile::tempdir().unwrap());
-    let write = |name, text: &str| std::fs::write(folder.path().join(name), text).unwrap();
-    write("keys.json", &issuer.jwks());
-    write("plans.csv", "sub,plan\nann,paid\n");
-    write(
-        "policy.yaml",
-        "jwt: {jwks: keys.json}\nattributes: {plan: {from: jwt.sub, table: plans.csv}}\nlimits: [{name: paid, match: {plan: paid}, rate: 1/s}]",
-    );
-    let policy = tidegate::Policy::load(folder.path().join("policy.yaml")).unwrap();
-    assert_eq!(policy.files().len(), 3);
-    assert_eq!(
-        limits_for(&Engine::new(policy).unwrap(), &issuer.token(json!({"exp": null}))),
-        ["paid"]
-    );
+fn text_in_latin_1_keeps_its_letters() {
+    for key in ["header.x-name", "query.name", "cookie.name", "path"] {
+        let (engine, _) = engine(&format!("limits: [{{name: l, key: {key}, rate: 1/h}}]"));
+        let status = |name: &[u8]| {
+            let escaped: String = name.iter().map(|byte| format!("%{byte:02X}")).collect();
+            let mut head = head(
+                &format!("GET /{escaped}?name={escaped}"),
+                &[("cookie", &format!("name={escaped}"))],
+            );
+            head.headers.insert("x-name", http::HeaderValue::from_bytes(name).unwrap());
+            let request = HttpRequest::from_client(&head, "192.0.2.1".parse().unwrap());
+            engine.check_http(&request).unwrap().status()
+        };
+        let names = [&b"M\xfcller"[..], b"M\xf6ller", "Müller".as_bytes()];
+        assert_eq!(names.map(status), [200, 200, 429], "{key}");
+    }
 }

@@ -2,14 +2,18 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod credentials;
 mod errors;
 mod headers;
 mod identity;
 mod index;
 mod operate;
 mod permits;
+mod preflights;
 mod racing;
 mod resources;
+mod secrets;
+mod tokens;
 
 use std::time::{Duration, SystemTime};
 

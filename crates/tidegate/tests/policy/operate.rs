@@ -182,10 +182,16 @@ fn a_saved_state_goes_on_where_it_stopped_in_this_release_and_the_next() {
         restored(format_1, &clock, 1 << 30),
     ];
     for copy in &copies {
-        assert_eq!(copy.controls(), engine.controls());
+        // The ids depend on the seed, which the stored file has one of its own of.
+        let without_ids = |engine: &Engine| {
+            let controls = engine.controls().into_iter();
+            controls.map(|one| (one.limit, one.key, one.effect, one.until)).collect::<Vec<_>>()
+        };
+        assert_eq!(without_ids(copy), without_ids(&engine));
         let permits = [(); 2].map(|()| copy.check(&Request::new().with("f", "x")).unwrap());
         assert!(permits.iter().all(|permit| permit.is_allowed()), "permits end with their process");
     }
+    assert_eq!(copies[0].controls(), engine.controls());
     for _ in 0..30 {
         copies.iter().for_each(|copy| assert_eq!(standings(copy), standings(&engine)));
         clock.advance(5 * MINUTE);

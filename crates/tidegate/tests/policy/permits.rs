@@ -158,16 +158,22 @@ fn waiters_and_tickets_are_bounded() {
     let mut answer = |nth: usize| all[nth].wait_unless_queued().map(|decision| decision.status());
     assert_eq!([answer(100_000), answer(100_001)], [None, Some(503)]);
 
-    let (settling, clock) = engine("limits: []");
-    let hand_out = || {
-        pollster::block_on(
-            settling
-                .hand_out(settling.check(&Request::new().settle()).unwrap().take_ticket().unwrap()),
-        )
+    let clock = tidegate::ManualClock::default();
+    let policy = "limits: [{name: l, key: user, concurrency: 1, hold: 10s}]".parse().unwrap();
+    let engine = Engine::builder(policy).clock(&clock).max_tickets(3).build().unwrap();
+    let hand_out = |user: &str| {
+        let mut decision = engine.check(&Request::new().with("user", user)).unwrap();
+        let ticket = decision.take_ticket().ok_or(decision.status())?;
+        Ok::<_, u16>(pollster::block_on(engine.hand_out(ticket)))
     };
-    let oldest = hand_out();
-    clock.advance(Duration::from_secs(1));
-    let newest = (0..500_001).fold(String::new(), |_, _| hand_out());
-    let finish = |ticket: &str| pollster::block_on(settling.finish(ticket, Ending::success()));
-    assert!(finish(&oldest).is_err() && finish(&newest).is_ok());
+    let finish = |ticket: &str| pollster::block_on(engine.finish(ticket, Ending::success()));
+    let [first, second, _] = ["a", "b", "c"].map(|user| hand_out(user).unwrap());
+    assert_eq!(hand_out("d"), Err(503));
+    assert!(engine.check(&Request::new()).unwrap().is_allowed(), "it needs no ticket");
+    finish(&second).unwrap();
+    assert_eq!(hand_out("a"), Err(429), "no running ticket was given up");
+
+    clock.advance(Duration::from_secs(10));
+    let newest = ["d", "e", "f"].map(|user| hand_out(user).unwrap());
+    assert!(finish(&first).is_err() && newest.iter().all(|ticket| finish(ticket).is_ok()));
 }

@@ -88,18 +88,19 @@ fn on_redis_every_key_outlasts_its_meaning_and_shows_no_secret() {
             .redis(settings(&redis.url()).prefix(algorithm.name()))
             .build()
             .unwrap();
-        let decision = engine.check(&user("k-secret")).unwrap();
+        let decision = engine.check(&user("k-hidden")).unwrap();
         let keys: Vec<String> = redis.run(&format!("KEYS {algorithm}:*"));
-        let lives = keys
-            .iter()
-            .map(|key| (key.ends_with(":nodes"), redis.run::<u64>(&format!("PTTL {key}"))));
+        let lives = keys.iter().map(|key| {
+            let is_fleets = key.ends_with(":nodes") || key.ends_with(":secret");
+            (is_fleets, redis.run::<u64>(&format!("PTTL {key}")))
+        });
         let (_, life) = lives.collect::<Vec<_>>().into_iter().min().unwrap();
         let meaning = decision
             .verdict()
             .unwrap()
             .reset_after()
             .saturating_sub(decision.time().elapsed().unwrap_or_default());
-        assert!(keys.len() == 2 && !keys.concat().contains("secret"), "{keys:?}");
+        assert!(keys.len() == 3 && !keys.concat().contains("hidden"), "{keys:?}");
         assert!(
             (meaning..meaning + Duration::from_secs(40 * 86_400))
                 .contains(&Duration::from_millis(life)),

@@ -183,3 +183,37 @@ fn a_policy_in_code_is_checked_as_a_file_is() {
     let typo = Policy::builder().limit(login().set("brust", 2)).build().unwrap_err();
     assert!(typo.to_string().contains("did you mean `burst`"), "{typo}");
 }
+
+#[tokio::test]
+async fn inside_a_nested_router_the_path_is_the_one_that_the_client_sent() {
+    let (layer, _) =
+        on_a_clock("{name: l, match: {path: /api/export/*}, key: query.id, rate: 1/h}");
+    let exports =
+        axum::Router::new().route("/export/all", axum::routing::get(async || "")).layer(layer);
+    let app = axum::Router::new().nest("/api", exports);
+    for expected in [200, 429] {
+        let request = get("/api/export/all?id=1").map(|()| Body::empty());
+        assert_eq!(app.clone().oneshot(request).await.unwrap().status(), expected);
+    }
+}
+
+#[tokio::test]
+async fn a_body_that_is_cut_off_is_a_failure_for_a_breaker_and_its_probe() {
+    let (layer, clock) =
+        on_a_clock("{name: l, breaker: {errors: 100%, min_calls: 3, open_for: 5s}}");
+    let cutting = service_fn(async |_: Request<()>| {
+        let frames = stream::iter([Ok(Bytes::from("a")), Err("cut off")]);
+        Ok::<_, Infallible>(Response::new(Body::from_stream(frames)))
+    });
+    let status = async || {
+        let (head, body) = layer.layer(cutting).oneshot(get("/")).await.unwrap().into_parts();
+        assert_eq!(body.collect().await.is_err(), head.status == 200);
+        head.status.as_u16()
+    };
+    assert_eq!(
+        [status().await, status().await, status().await, status().await],
+        [200, 200, 200, 503]
+    );
+    clock.advance(seconds(5));
+    assert_eq!([status().await, status().await], [200, 503]);
+}

@@ -243,8 +243,9 @@ spec:
                       nullable: true
                       x-kubernetes-preserve-unknown-fields: true
                     on_missing:
-                      description: "What happens when a key attribute is absent. Default: `skip`."
+                      description: "What happens when a key attribute is absent. Default: `address`."
                       enum:
+                      - address
                       - skip
                       - shared
                       - deny

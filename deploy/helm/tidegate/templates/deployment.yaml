@@ -6,6 +6,7 @@
 {{- end }}
 {{- $name := include "tidegate.name" . }}
 {{- $tokens := .Values.auth.secretName | default $name }}
+{{- $scheme := empty .Values.tls.secretName | ternary "HTTP" "HTTPS" }}
 {{- $keepsState := and .Values.stateClaim (not .Values.redis.secretName) -}}
 apiVersion: apps/v1
 kind: Deployment
@@ -45,12 +46,20 @@ spec:
           args:
             - serve
             - /etc/tidegate/policy.yaml
-            - --listen=0.0.0.0:8080
-            - --grpc=0.0.0.0:8081
-            - --admin=0.0.0.0:8082
+            - "--listen=[::]:8080"
+            - "--grpc=[::]:8081"
+            - "--admin=[::]:8082"
             - --threads={{ .Values.threads }}
-            - --max-memory={{ .Values.maxMemory }}
-            - --max-connections={{ int .Values.maxConnections }}
+            {{- with .Values.maxMemory }}
+            - --max-memory={{ . }}
+            {{- end }}
+            {{- with .Values.maxConnections }}
+            - --max-connections={{ int . }}
+            {{- end }}
+            {{- if .Values.tls.secretName }}
+            - --tls-cert=/etc/tidegate-tls/tls.crt
+            - --tls-key=/etc/tidegate-tls/tls.key
+            {{- end }}
             {{- if .Values.redis.secretName }}
             - --redis-prefix={{ .Values.redis.prefix | default (printf "tidegate:%s:%s" .Release.Namespace .Release.Name) }}
             {{- else }}
@@ -88,11 +97,11 @@ spec:
             - {name: grpc, containerPort: 8081}
             - {name: admin, containerPort: 8082}
           startupProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {path: /healthz, port: http, scheme: {{ $scheme }}}
             periodSeconds: 1
             failureThreshold: 60
           readinessProbe:
-            httpGet: {path: /readyz, port: http}
+            httpGet: {path: /readyz, port: http, scheme: {{ $scheme }}}
             periodSeconds: 2
             timeoutSeconds: 3
           # A port that has all the connections it can take answers 503, and a restart would not help.
@@ -111,6 +120,12 @@ spec:
           volumeMounts:
             - {name: policy, mountPath: /etc/tidegate, readOnly: true}
             - {name: state, mountPath: /var/lib/tidegate}
+            {{- if .Values.tls.secretName }}
+            - {name: tls, mountPath: /etc/tidegate-tls, readOnly: true}
+            {{- end }}
+            {{- range .Values.extraVolumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
       volumes:
         - name: policy
           configMap: {name: {{ .Values.policyConfigMap | default $name | quote }}}
@@ -120,6 +135,13 @@ spec:
           {{- else }}
           emptyDir: {}
           {{- end }}
+        {{- with .Values.tls.secretName }}
+        - name: tls
+          secret: {secretName: {{ quote . }}}
+        {{- end }}
+        {{- range .Values.extraVolumes }}
+        - {{ toJson . }}
+        {{- end }}
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname

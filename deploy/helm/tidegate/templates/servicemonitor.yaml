@@ -6,5 +6,10 @@ spec:
   selector:
     matchLabels: {{- include "tidegate.selector" . | nindent 6 }}
   endpoints:
-    - {port: admin, path: /metrics}
+    - port: admin
+      path: /metrics
+      {{- if .Values.tls.secretName }}
+      scheme: https
+      tlsConfig: {{ toJson .Values.serviceMonitor.tlsConfig }}
+      {{- end }}
 {{- end }}

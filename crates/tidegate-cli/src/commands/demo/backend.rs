@@ -11,11 +11,10 @@ use std::{
 use bytes::Bytes;
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use http_body_util::Full;
-use hyper::body::Incoming;
 use tidegate::http::error_response;
 use tokio::sync::Semaphore;
 
-use crate::server::{Caller, Door};
+use crate::server::{Caller, Door, RequestBody};
 
 /// At 800 ms a request that is 625 a second: too few for the full rate, and enough for the floor.
 const WORKERS: usize = 500;
@@ -32,7 +31,7 @@ impl HelloWorld {
         Self { workers: Arc::new(Semaphore::new(WORKERS)), service_millis: Arc::default() }
     }
 
-    async fn respond(&self, request: Request<Incoming>) -> Response<Bytes> {
+    async fn respond(&self, request: Request<RequestBody>) -> Response<Bytes> {
         let message = match request
             .uri()
             .path()
@@ -71,7 +70,7 @@ impl Door for HelloWorld {
     const NAME: &'static str = "the HelloWorld backend";
     type Body = Full<Bytes>;
 
-    async fn answer(&self, request: Request<Incoming>, _: Caller) -> Response<Full<Bytes>> {
+    async fn answer(&self, request: Request<RequestBody>, _: Caller) -> Response<Full<Bytes>> {
         self.respond(request).await.map(Full::new)
     }
 }

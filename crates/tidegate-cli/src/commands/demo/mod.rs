@@ -21,7 +21,7 @@ use crate::{
     },
     monitor::Monitor,
     net::{Origin, parse_listen_address},
-    server::{Http, Server, ServerArgs, start_log},
+    server::{Http, Log, Server, ServerArgs},
 };
 
 const POLICY: &str = include_str!("../../../helloworld.yaml");
@@ -50,7 +50,7 @@ pub(crate) fn run(args: Args, out: &mut impl Write) -> anyhow::Result<()> {
         args.listen.ip().is_loopback(),
         "the demo has no token, so --listen must be a loopback address"
     );
-    start_log();
+    let _log = Log::start()?;
     let policy = match &args.policy {
         Some(path) => Policy::load(path)?,
         None => Policy::from_document(&Document::new("helloworld.yaml", POLICY))?,
@@ -58,10 +58,7 @@ pub(crate) fn run(args: Args, out: &mut impl Write) -> anyhow::Result<()> {
     policy.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
     let monitor = Arc::<Monitor>::default();
     let engine = Arc::new(
-        Engine::builder(policy)
-            .max_memory(args.server.max_memory)
-            .observer(monitor.clone())
-            .build()?,
+        args.server.memory.share_out(Engine::builder(policy)).observer(monitor.clone()).build()?,
     );
     let mut server = Server::start(&args.server, engine.clone(), monitor.clone())?;
     let lifecycle = server.lifecycle();

@@ -1,6 +1,9 @@
 //! The record of what operators have done.
 
-use std::{collections::VecDeque, time::SystemTime};
+use std::{
+    collections::VecDeque,
+    time::{Duration, SystemTime},
+};
 
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -11,6 +14,7 @@ use crate::{
 };
 
 const RECENT: usize = 20;
+const WRITE_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(crate) struct Audit {
     out: JsonLines,
@@ -40,7 +44,8 @@ impl Audit {
                 tracing::error!("cannot write the audit log ({error}): {entry}")
             })
         };
-        let _ = tokio::task::spawn_blocking(write).await;
+        // If the log's reader has stalled, the line waits for it and the operator does not.
+        let _ = tokio::time::timeout(WRITE_TIMEOUT, tokio::task::spawn_blocking(write)).await;
     }
 
     pub(super) fn recent(&self) -> Value {

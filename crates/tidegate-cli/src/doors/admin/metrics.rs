@@ -232,6 +232,11 @@ impl Admin {
             "Failed writes of the state file.",
             monitor.failed_saves.load(Relaxed),
         );
+        page.one(
+            "tidegate_log_lines_dropped_total",
+            "Lines of the server's log that were dropped, as it was not being read.",
+            crate::server::dropped_log_lines(),
+        );
         stats.redis.iter().for_each(|redis| page.redis(redis));
 
         let version = label("version", format_args!("{:016x}", engine.policy().version()));

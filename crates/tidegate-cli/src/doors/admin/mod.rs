@@ -13,7 +13,6 @@ use std::sync::{Arc, mpsc};
 use bytes::Bytes;
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use http_body_util::Full;
-use hyper::body::Incoming;
 use tidegate::{Engine, http::error_response, operate::ControlError};
 
 use super::{
@@ -22,7 +21,7 @@ use super::{
 };
 use crate::{
     monitor::Monitor,
-    server::{Caller, Door, Word},
+    server::{Caller, Door, RequestBody, Word},
 };
 pub(crate) use audit::Audit;
 pub(crate) use token::{AdminToken, token_file};
@@ -85,7 +84,7 @@ fn text(media_type: &'static str, body: impl Into<Bytes>) -> Response<Bytes> {
 }
 
 impl Admin {
-    async fn route(&self, request: Request<Incoming>, caller: Caller) -> Response<Bytes> {
+    async fn route(&self, request: Request<RequestBody>, caller: Caller) -> Response<Bytes> {
         let (path, headers) = (request.uri().path().to_owned(), request.headers());
         let Some(call) = path.strip_prefix("/api/") else {
             return match PAGES.iter().find(|(known, ..)| *known == path) {
@@ -155,7 +154,7 @@ impl Door for Admin {
     const NAME: &'static str = "the admin port";
     type Body = Full<Bytes>;
 
-    async fn answer(&self, request: Request<Incoming>, caller: Caller) -> Response<Full<Bytes>> {
+    async fn answer(&self, request: Request<RequestBody>, caller: Caller) -> Response<Full<Bytes>> {
         let mut response = self.route(request, caller).await;
         for (name, value) in GUARDS {
             response.headers_mut().insert(name, HeaderValue::from_static(value));

@@ -2,10 +2,9 @@
 
 use bytes::Bytes;
 use http::{Request, Response, StatusCode, header};
-use hyper::body::Incoming;
 use tidegate::{Decision, Engine, http::HttpRequest};
 
-use crate::server::Caller;
+use crate::server::{Caller, RequestBody};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Gateway {
@@ -17,7 +16,10 @@ pub(super) enum Gateway {
 
 /// Decides a request and waits for its turn, or gives the response that turns it away.
 async fn admit(engine: &Engine, request: HttpRequest<'_>) -> Result<Decision, Response<Bytes>> {
-    let decision = engine.submit_http(&request).map_err(|error| request.rejection(&error))?.await;
+    let decision = engine
+        .submit_http(&request)
+        .map_err(|error| request.rejection(&engine.policy(), &error))?
+        .await;
     engine.observe_http(&request, &decision);
     if !decision.is_allowed() {
         return Err(request.refusal(&decision));
@@ -30,7 +32,7 @@ async fn admit(engine: &Engine, request: HttpRequest<'_>) -> Result<Decision, Re
 
 pub(super) async fn answer(
     engine: &Engine,
-    request: Request<Incoming>,
+    request: Request<RequestBody>,
     caller: Caller,
     gateway: Gateway,
 ) -> Response<Bytes> {

@@ -3,14 +3,18 @@
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, header};
 use http_body_util::BodyExt;
-use hyper::body::{Body, Incoming};
+use hyper::body::Body;
 use serde::{Deserialize, Serialize};
 use tidegate::http::error_response;
 
-use crate::doors::body::{BODY_TIMEOUT, Gathered, MAX_BODY_BYTES, Overflow};
+use crate::{
+    doors::body::{BODY_TIMEOUT, Gathered, MAX_BODY_BYTES, Overflow},
+    net::content_length,
+    server::RequestBody,
+};
 
 pub(in crate::doors) async fn read_body(
-    request: Request<Incoming>,
+    request: Request<RequestBody>,
 ) -> Result<Bytes, Response<Bytes>> {
     let (head, mut body) = request.into_parts();
     // A browser lets any page post a form or plain text to loopback, but asks us first about JSON.
@@ -21,7 +25,7 @@ pub(in crate::doors) async fn read_body(
         return Err(error_response(StatusCode::FORBIDDEN, "A web page may not use this API."));
     }
 
-    if body.size_hint().lower() > MAX_BODY_BYTES as u64 {
+    if content_length(&head.headers).is_some_and(|length| length > MAX_BODY_BYTES as u64) {
         return Err(refusal(Overflow::TooLarge));
     }
     let reading = async {

@@ -11,11 +11,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use http_body_util::Full;
-use hyper::body::Incoming;
 use tidegate::{Engine, http::error_response};
 
 use super::{envoy::RateLimitService, why_not_ready};
-use crate::server::{Caller, Door, Lifecycle};
+use crate::server::{Caller, Door, Lifecycle, RequestBody};
 pub(crate) use access::Access;
 pub(super) use check::{Asked, Attributes};
 use forward_auth::Gateway;
@@ -53,7 +52,7 @@ impl Api {
         }
     }
 
-    async fn route(&self, request: Request<Incoming>, caller: Caller) -> Response<Bytes> {
+    async fn route(&self, request: Request<RequestBody>, caller: Caller) -> Response<Bytes> {
         // Some gateways add the client's path to ours.
         let is_under = |route| {
             let rest = request.uri().path().strip_prefix(route);
@@ -111,7 +110,7 @@ impl Door for Api {
     const NAME: &'static str = "the decision API";
     type Body = Full<Bytes>;
 
-    async fn answer(&self, request: Request<Incoming>, caller: Caller) -> Response<Full<Bytes>> {
+    async fn answer(&self, request: Request<RequestBody>, caller: Caller) -> Response<Full<Bytes>> {
         self.route(request, caller).await.map(Full::new)
     }
 }

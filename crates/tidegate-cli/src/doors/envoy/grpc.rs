@@ -7,7 +7,7 @@ use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
 use h2::{RecvStream, server::SendResponse};
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, header};
 use prost::Message;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, timeout_at};
 use tonic::Status;
 
 use super::{
@@ -20,8 +20,8 @@ use crate::{
         api::Access,
         body::{BODY_TIMEOUT, Gathered, MAX_BODY_BYTES, Overflow},
     },
-    net::Unvectored,
-    server::{Caller, HANDSHAKE_TIMEOUT, Lifecycle, MAX_HEAD_BYTES, MAX_STREAMS, Protocol, Stream},
+    net::TRAFFIC,
+    server::{Caller, Connection, Lifecycle, Protocol, Stream, accept_http2, stream_bytes},
 };
 
 /// A flag for compression, and the length.
@@ -43,16 +43,10 @@ impl Protocol for Grpc {
 
     async fn speak(
         self: &std::sync::Arc<Self>,
-        stream: impl Stream,
-        caller: Caller,
+        Connection { stream, caller, .. }: Connection<impl Stream>,
         draining: impl Future<Output = ()> + Send,
     ) {
-        let handshake = h2::server::Builder::new()
-            .max_concurrent_streams(MAX_STREAMS)
-            .max_header_list_size(MAX_HEAD_BYTES as u32)
-            .initial_connection_window_size(MAX_BODY_BYTES as u32)
-            .handshake(Unvectored(stream));
-        let Ok(Ok(mut connection)) = timeout(HANDSHAKE_TIMEOUT, handshake).await else { return };
+        let Some(mut connection) = accept_http2(stream).await else { return };
         let (mut calls, mut draining) = (FuturesUnordered::new(), pin!(draining.fuse()));
         // Every call that has come is answered before the connection is polled again, so that the
         // answers leave in one write.
@@ -88,6 +82,10 @@ impl Grpc {
         mut reply: SendResponse<Bytes>,
         caller: Caller,
     ) {
+        let Some(_memory) = TRAFFIC.admit(stream_bytes(request.headers())) else {
+            let status = Status::resource_exhausted("there is no memory for more calls at once");
+            return drop(reply.send_response(status.into_http::<()>(), true));
+        };
         if request.uri().path() != METHOD {
             return Box::pin(self.standard.answer(request, reply)).await;
         }

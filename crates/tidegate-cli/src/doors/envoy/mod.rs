@@ -5,13 +5,14 @@ mod json;
 mod proto;
 mod standard_services;
 
-use std::{borrow::Cow, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{Response, StatusCode};
 use smallvec::SmallVec;
 use tidegate::{
-    Call, CallDecision, Descriptor, DescriptorStatus, Engine, RequestError, http::error_response,
+    Call, CallDecision, Descriptor, DescriptorStatus, Engine, RequestError, decode_text,
+    http::error_response,
 };
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -52,7 +53,7 @@ impl RateLimitService {
         let cost = request.hits_addend.max(1).into();
         let descriptors: SmallVec<[_; 2]> =
             request.descriptors.iter().map(|one| descriptor(one, cost)).collect();
-        let domain = text(&request.domain);
+        let domain = decode_text(&request.domain);
         let call = Call::new(&domain, &descriptors);
         let time_left = |due: Instant| due.saturating_duration_since(Instant::now());
         let is_due = async {
@@ -121,12 +122,9 @@ impl RateLimitService {
     }
 }
 
-fn text(bytes: &[u8]) -> Cow<'_, str> {
-    String::from_utf8_lossy(bytes)
-}
-
 fn descriptor(sent: &RateLimitDescriptor, cost: u64) -> Descriptor<'_> {
-    let entries = sent.entries.iter().map(|entry| (text(&entry.key), text(&entry.value)));
+    let entries =
+        sent.entries.iter().map(|entry| (decode_text(&entry.key), decode_text(&entry.value)));
     let mut descriptor = Descriptor::new(entries).cost(sent.hits_addend.unwrap_or(cost));
     if let Some(own) = sent.limit {
         // The two enums of units agree on their numbers. The engine turns down a period of zero.

@@ -3,86 +3,181 @@
 use std::{
     pin::Pin,
     sync::Arc,
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
 };
 
 use bytes::Bytes;
-use hyper::body::{Body, Frame, Incoming, SizeHint};
+use hyper::body::{Body, Frame, SizeHint};
 use parking_lot::Mutex;
 use tidegate::Ticket;
 use tokio::time::Instant;
 
 use super::pool::Lease;
+use crate::{
+    net::{HttpError, IncomingBody, Reservation, TRAFFIC},
+    server::RequestBody,
+};
 
-/// When an upload last moved. The backend's time to answer counts from then.
-pub(super) type LastProgress = Arc<Mutex<Instant>>;
+/// Backends take at most a few megabytes of a stream before they say that they will not process it.
+const MAX_KEPT_BYTES: usize = 8 << 20;
 
-/// The client's body, on its way to the backend.
-#[derive(Default)]
-pub(super) struct Upload(Option<(Incoming, LastProgress, Option<Arc<Ticket>>)>);
+/// The client's body, on its way to the backend. Each try at sending it has a clone.
+#[derive(Clone, Default)]
+pub(super) struct Upload(Option<Arc<Mutex<Progress>>>);
+
+struct Progress {
+    body: RequestBody,
+    ticket: Option<Arc<Ticket>>,
+    /// The backend's time to answer counts from here.
+    last_moved: Instant,
+    has_begun: bool,
+    has_failed: bool,
+    kept: Option<Kept>,
+}
+
+/// What has been sent so far, in case it has to be sent again.
+struct Kept {
+    frames: Vec<Frame<Bytes>>,
+    /// How many of the frames the current try has had.
+    sent: usize,
+    memory: Reservation,
+}
+
+fn copy(frame: &Frame<Bytes>) -> Frame<Bytes> {
+    match frame.data_ref() {
+        Some(data) => Frame::data(data.clone()),
+        None => Frame::trailers(frame.trailers_ref().cloned().unwrap_or_default()),
+    }
+}
+
+impl Kept {
+    /// False if there is no room for it.
+    fn add(&mut self, frame: &Frame<Bytes>) -> bool {
+        let bytes =
+            self.memory.bytes() + size_of_val(frame) + frame.data_ref().map_or(0, Bytes::len);
+        self.frames.push(copy(frame));
+        self.sent += 1;
+        bytes <= MAX_KEPT_BYTES && self.memory.grow_to(bytes)
+    }
+}
 
 impl Upload {
-    pub(super) fn new(body: Incoming, ticket: Option<Arc<Ticket>>) -> Self {
-        Self((!body.is_end_stream()).then(|| (body, Arc::new(Instant::now().into()), ticket)))
+    pub(super) fn new(body: RequestBody, ticket: Option<Arc<Ticket>>) -> Self {
+        if body.is_end_stream() {
+            return Self(None);
+        }
+        let last_moved = Instant::now();
+        let progress =
+            Progress { body, ticket, last_moved, has_begun: false, has_failed: false, kept: None };
+        Self(Some(Arc::new(Mutex::new(progress))))
     }
 
     pub(super) fn is_empty(&self) -> bool {
         self.0.is_none()
     }
 
-    pub(super) fn last_progress(&self) -> Option<LastProgress> {
-        self.0.as_ref().map(|(_, progress, _)| progress.clone())
+    pub(super) fn last_moved(&self) -> Option<Instant> {
+        Some(self.0.as_ref()?.lock().last_moved)
+    }
+
+    /// Whether the client cut it short.
+    pub(super) fn has_failed(&self) -> bool {
+        self.0.as_ref().is_some_and(|progress| progress.lock().has_failed)
+    }
+
+    /// Keeps what is sent from now on, until [`stop_keeping`](Self::stop_keeping).
+    pub(super) fn keep_for_retry(&self) {
+        if let Some(mut progress) = self.0.as_ref().map(|progress| progress.lock())
+            && !progress.has_begun
+        {
+            progress.kept = Some(Kept { frames: Vec::new(), sent: 0, memory: TRAFFIC.empty() });
+        }
+    }
+
+    /// The backend has answered. It may do so before a second try has been given all that was kept.
+    pub(super) fn stop_keeping(&self) {
+        if let Some(progress) = &self.0 {
+            progress.lock().kept.take_if(|kept| kept.sent == kept.frames.len());
+        }
+    }
+
+    /// Starts again from the first byte. False if that is no longer there.
+    pub(super) fn rewind(&self) -> bool {
+        let Some(mut progress) = self.0.as_ref().map(|progress| progress.lock()) else {
+            return true;
+        };
+        if let Some(kept) = &mut progress.kept {
+            kept.sent = 0;
+        }
+        progress.kept.is_some() || !progress.has_begun
     }
 }
 
 impl Body for Upload {
     type Data = Bytes;
-    type Error = hyper::Error;
+    type Error = HttpError;
 
     fn poll_frame(
-        mut self: Pin<&mut Self>,
+        self: Pin<&mut Self>,
         context: &mut Context<'_>,
-    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        let Some((body, progress, ticket)) = &mut self.0 else { return Poll::Ready(None) };
-        let frame = Pin::new(body).poll_frame(context);
-        if frame.is_ready() {
-            *progress.lock() = Instant::now();
+    ) -> Poll<Option<Result<Frame<Bytes>, HttpError>>> {
+        let Some(progress) = &self.0 else { return Poll::Ready(None) };
+        let progress = &mut *progress.lock();
+        if let Some(kept) = &mut progress.kept
+            && let Some(frame) = kept.frames.get(kept.sent)
+        {
+            kept.sent += 1;
+            progress.last_moved = Instant::now();
+            return Poll::Ready(Some(Ok(copy(frame))));
         }
-        // Or a client could open a breaker for everyone by sending slowly.
-        let is_client_at_fault = matches!(frame, Poll::Pending | Poll::Ready(Some(Err(_))));
-        ticket.iter().for_each(|ticket| ticket.waits_for_client(is_client_at_fault));
-        frame
+
+        let frame = Pin::new(&mut progress.body).poll_frame(context);
+        progress.has_failed |= matches!(frame, Poll::Ready(Some(Err(_))));
+        if let Some(ticket) = &progress.ticket {
+            // Or a client could open a breaker for everyone by sending slowly.
+            ticket.waits_for_client(frame.is_pending() || progress.has_failed);
+        }
+        let frame = ready!(frame);
+        (progress.last_moved, progress.has_begun) = (Instant::now(), true);
+        if let Some(Ok(frame)) = &frame {
+            progress.kept.take_if(|kept| !kept.add(frame));
+        }
+        Poll::Ready(frame)
     }
 
     fn is_end_stream(&self) -> bool {
-        self.0.as_ref().is_none_or(|(body, ..)| body.is_end_stream())
+        let Some(progress) = self.0.as_ref().map(|progress| progress.lock()) else { return true };
+        let has_more_kept =
+            progress.kept.as_ref().is_some_and(|kept| kept.sent < kept.frames.len());
+        !has_more_kept && progress.body.is_end_stream()
     }
 
+    /// The length of a body that has one is in the request's headers.
     fn size_hint(&self) -> SizeHint {
-        self.0.as_ref().map_or(SizeHint::with_exact(0), |(body, ..)| body.size_hint())
+        if self.is_empty() { SizeHint::with_exact(0) } else { SizeHint::default() }
     }
 }
 
 /// The backend's body, on its way to the client. It keeps its connection until it is dropped.
 pub(crate) struct Download {
-    body: Incoming,
+    body: IncomingBody,
     _connection: Lease,
 }
 
 impl Download {
-    pub(super) fn new(body: Incoming, connection: Lease) -> Self {
+    pub(super) fn new(body: IncomingBody, connection: Lease) -> Self {
         Self { body, _connection: connection }
     }
 }
 
 impl Body for Download {
     type Data = Bytes;
-    type Error = hyper::Error;
+    type Error = HttpError;
 
     fn poll_frame(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
-    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+    ) -> Poll<Option<Result<Frame<Bytes>, HttpError>>> {
         Pin::new(&mut self.body).poll_frame(context)
     }
 

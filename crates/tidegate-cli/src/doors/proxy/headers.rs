@@ -7,7 +7,6 @@ use http::{
     uri::{Authority, PathAndQuery},
 };
 
-use super::bodies::Upload;
 use crate::{net::Origin, server::Caller};
 
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
@@ -162,10 +161,10 @@ pub(super) fn prepare_request(
 /// A prepared request, in the form that a connection's version of HTTP wants.
 pub(super) fn outgoing(
     head: &Parts,
-    body: Upload,
+    has_body: bool,
     upstream: &Origin,
     http2: bool,
-) -> Request<Upload> {
+) -> Request<()> {
     let target = head.uri.path_and_query().cloned().unwrap_or(PathAndQuery::from_static("/"));
     let mut headers = head.headers.clone();
     let mut uri = http::uri::Parts::default();
@@ -182,11 +181,11 @@ pub(super) fn outgoing(
             host.insert(own);
         }
         // Left to itself, hyper would drop a GET's body of unknown length.
-        if !body.is_empty() && !headers.contains_key(header::CONTENT_LENGTH) {
+        if has_body && !headers.contains_key(header::CONTENT_LENGTH) {
             headers.insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
         }
     }
-    let mut request = Request::new(body);
+    let mut request = Request::new(());
     *request.method_mut() = head.method.clone();
     *request.uri_mut() = Uri::from_parts(uri).unwrap_or_default();
     *request.headers_mut() = headers;

@@ -2,6 +2,7 @@
 //! answer back.
 
 mod bodies;
+mod exchange;
 mod headers;
 mod pool;
 
@@ -10,7 +11,7 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 use bytes::Bytes;
 use http::{HeaderValue, Method, Request, Response, StatusCode, request::Parts};
 use http_body_util::{Either, Full};
-use hyper::{body::Incoming, upgrade::OnUpgrade};
+use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 
 use tidegate::{
@@ -23,10 +24,11 @@ use super::Seldom;
 use crate::{
     monitor::Monitor,
     net::{Origin, Protocols},
-    server::{Caller, Door, Lifecycle},
+    server::{Caller, Door, Lifecycle, RequestBody},
 };
 use bodies::{Download, Upload};
-use pool::{Pool, SendError};
+use exchange::{Exchange, SendError};
+use pool::Pool;
 
 pub(crate) struct ProxySettings {
     pub(crate) upstream: Origin,
@@ -48,7 +50,7 @@ impl Door for Proxy {
     const NAME: &'static str = "the proxy";
     type Body = ResponseBody<Either<Download, Full<Bytes>>>;
 
-    async fn answer(&self, request: Request<Incoming>, caller: Caller) -> Response<Self::Body> {
+    async fn answer(&self, request: Request<RequestBody>, caller: Caller) -> Response<Self::Body> {
         let (mut head, body) = request.into_parts();
         if head.method == Method::CONNECT {
             return error_response(StatusCode::METHOD_NOT_ALLOWED, "This is not a forward proxy.")
@@ -89,7 +91,7 @@ impl Proxy {
     /// The backend's response, or our own.
     async fn relay(
         &self,
-        request: Request<Incoming>,
+        request: Request<RequestBody>,
         caller: Caller,
     ) -> Result<Response<Download>, Response<Bytes>> {
         let (mut head, body) = request.into_parts();
@@ -115,8 +117,10 @@ impl Proxy {
             client_side.is_some(),
         );
         let began = std::time::Instant::now();
-        let sent =
-            self.pool.send(&self.settings, &head, Upload::new(body, ticket), protocols).await;
+        let interim = body.interim().clone();
+        let exchange =
+            Exchange { head: &head, upload: Upload::new(body, ticket), interim, protocols };
+        let sent = exchange.send(&self.pool, &self.settings).await;
         let is_switch =
             |response: &Response<_>| response.status() == StatusCode::SWITCHING_PROTOCOLS;
         let sent = sent.and_then(|response| {
@@ -165,8 +169,8 @@ impl Proxy {
             tracing::error!("backend {}: {error}", self.settings.upstream.authority);
         }
         let mut response = error_response(status, message);
-
-        HttpRequest::from_client(head, caller.ip).let_the_page_read(&mut response);
+        let policy = self.layer.engine().policy();
+        HttpRequest::from_client(head, caller.ip).add_cors_headers(&policy, &mut response);
         response
     }
 }

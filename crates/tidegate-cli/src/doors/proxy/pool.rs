@@ -3,123 +3,68 @@
 //! A general client pools by the URL's host. Ours is whatever the client put in `Host`, so such a
 //! pool would let clients open as many connections as they can invent names.
 
-use std::{collections::VecDeque, pin::pin, sync::Arc, time::Duration};
-
-use http::{Request, Response, StatusCode, request::Parts};
-use hyper::{
-    body::Incoming,
-    client::conn::{TrySendError, http1, http2},
+use std::{
+    collections::VecDeque,
+    sync::Arc,
+    task::{Context, Waker},
+    time::Duration,
 };
+
+use bytes::Bytes;
+use hyper::client::conn::http1;
 use parking_lot::Mutex;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
 
-use super::{
-    ProxySettings,
-    bodies::{Download, LastProgress, Upload},
-    headers,
+use super::bodies::Upload;
+use crate::net::{
+    CONNECTION_BYTES, Protocols, Reservation, STREAMS_PER_CONNECTION, Sender, TRAFFIC,
 };
-use crate::net::{ConnectError, Protocols, STREAMS_PER_CONNECTION, Sender};
 
 const MAX_IDLE: usize = 1_024;
 /// After this a firewall may have forgotten the connection without telling either end.
 const MAX_IDLE_TIME: Duration = Duration::from_secs(60);
 
+/// Every stream holds a clone, so the count of clones is the load.
+type Multiplexed = Arc<h2::client::SendRequest<Bytes>>;
+
 #[derive(Default)]
 pub(super) struct Pool {
     /// Oldest first.
-    idle: Mutex<VecDeque<(http1::SendRequest<Upload>, Instant)>>,
-    /// Every stream holds a clone, so the count of clones is the load.
-    shared: Mutex<Vec<Arc<http2::SendRequest<Upload>>>>,
+    idle: Mutex<VecDeque<Idle>>,
+    shared: Mutex<Vec<Multiplexed>>,
 }
 
-enum Connection {
+struct Idle {
+    sender: http1::SendRequest<Upload>,
+    since: Instant,
+    /// While it is in use, a connection is counted with its client's.
+    _memory: Reservation,
+}
+
+pub(super) enum Connection {
     Http1(http1::SendRequest<Upload>),
-    Http2(Arc<http2::SendRequest<Upload>>),
+    Http2(Multiplexed),
 }
 
 /// A connection that is carrying a response. Dropping it gives the connection back.
 pub(super) struct Lease {
     connection: Option<Connection>,
     pool: Arc<Pool>,
+    _uploading: Option<AbortOnDropHandle<()>>,
 }
 
-#[derive(Debug, thiserror::Error)]
-pub(super) enum SendError {
-    #[error("cannot connect: {0}")]
-    Connect(#[from] ConnectError),
-    #[error("no answer within {0:?}")]
-    TimedOut(Duration),
-    #[error("{0:?}")]
-    Exchange(hyper::Error),
-    #[error("it switched protocols unasked")]
-    UnaskedUpgrade,
-}
-
-impl SendError {
-    pub(super) fn for_client(&self) -> (StatusCode, &'static str) {
-        match self {
-            Self::Connect(ConnectError::TimedOut(_)) | Self::TimedOut(_) => {
-                (StatusCode::GATEWAY_TIMEOUT, "The backend did not answer in time.")
-            }
-            Self::Connect(_) => (StatusCode::BAD_GATEWAY, "The backend cannot be reached."),
-            Self::Exchange(error) if error.is_user() => {
-                (StatusCode::BAD_REQUEST, "The request's body was cut short.")
-            }
-            Self::Exchange(_) | Self::UnaskedUpgrade => {
-                (StatusCode::BAD_GATEWAY, "The backend gave no valid answer.")
-            }
-        }
-    }
+/// False once the connection has failed, or the backend has sent GOAWAY.
+fn takes_streams(connection: &Multiplexed) -> bool {
+    let ready = (**connection).clone().poll_ready(&mut Context::from_waker(Waker::noop()));
+    !matches!(ready, std::task::Poll::Ready(Err(_)))
 }
 
 impl Pool {
-    pub(super) async fn send(
-        self: &Arc<Self>,
-        settings: &ProxySettings,
-        head: &Parts,
-        mut upload: Upload,
-        protocols: Protocols,
-    ) -> Result<Response<Download>, SendError> {
-        let progress = upload.last_progress();
-        let is_repeatable = upload.is_empty() && head.method.is_idempotent();
-        let mut pooled = self.take(settings.upstream.narrow(protocols));
-        loop {
-            let is_fresh = pooled.is_none();
-            let mut connection = match pooled.take() {
-                Some(connection) => connection,
-                // Boxed, so that every request does not carry the room for a TLS handshake.
-                None => self.adopt(Box::pin(settings.upstream.connect(protocols)).await?),
-            };
-            let request = headers::outgoing(
-                head,
-                upload,
-                &settings.upstream,
-                matches!(connection, Connection::Http2(_)),
-            );
-            let mut error =
-                match within(settings.answer_timeout, progress.as_ref(), connection.send(request))
-                    .await?
-                {
-                    Ok(response) => {
-                        let lease = Lease { connection: Some(connection), pool: self.clone() };
-                        return Ok(response.map(|body| Download::new(body, lease)));
-                    }
-                    Err(error) => error,
-                };
-            // The backend may close a pooled connection just as we use it. Try once more, on a new
-            // one, if the request was never sent or does no harm twice.
-            upload = match error.take_message() {
-                Some(unsent) if !is_fresh => unsent.into_body(),
-                None if !is_fresh && is_repeatable => Upload::default(),
-                _ => return Err(SendError::Exchange(error.into_error())),
-            };
-        }
-    }
-
-    fn take(&self, protocols: Protocols) -> Option<Connection> {
+    pub(super) fn take(&self, protocols: Protocols) -> Option<Connection> {
         if protocols != Protocols::Http1 {
             let mut shared = self.shared.lock();
-            shared.retain(|connection| !connection.is_closed());
+            shared.retain(takes_streams);
             let has_room =
                 |connection: &&Arc<_>| Arc::strong_count(connection) <= STREAMS_PER_CONNECTION;
             if let Some(connection) = shared.iter().find(has_room) {
@@ -130,13 +75,12 @@ impl Pool {
             return None;
         }
         let (mut idle, now) = (self.idle.lock(), Instant::now());
-        while idle.pop_front_if(|(_, since)| now - *since > MAX_IDLE_TIME).is_some() {}
-        let (sender, _) =
-            std::iter::from_fn(|| idle.pop_back()).find(|(sender, _)| sender.is_ready())?;
-        Some(Connection::Http1(sender))
+        while idle.pop_front_if(|oldest| now - oldest.since > MAX_IDLE_TIME).is_some() {}
+        let ready = std::iter::from_fn(|| idle.pop_back()).find(|one| one.sender.is_ready())?;
+        Some(Connection::Http1(ready.sender))
     }
 
-    fn adopt(&self, sender: Sender<Upload>) -> Connection {
+    pub(super) fn adopt(&self, sender: Sender<Upload>) -> Connection {
         match sender {
             Sender::Http1(sender) => Connection::Http1(sender),
             Sender::Http2(sender) => {
@@ -148,27 +92,30 @@ impl Pool {
         }
     }
 
+    /// Starts no more streams on a connection that has refused one.
+    pub(super) fn retire(&self, connection: &Connection) {
+        if let Connection::Http2(refusing) = connection {
+            self.shared.lock().retain(|other| !Arc::ptr_eq(other, refusing));
+        }
+    }
+
     fn put_back(&self, sender: http1::SendRequest<Upload>) {
+        let Some(memory) = TRAFFIC.admit(CONNECTION_BYTES) else { return };
         let mut idle = self.idle.lock();
         if idle.len() == MAX_IDLE {
             idle.pop_front();
         }
-        idle.push_back((sender, Instant::now()));
+        idle.push_back(Idle { sender, since: Instant::now(), _memory: memory });
     }
 }
 
-impl Connection {
-    async fn send(
-        &mut self,
-        request: Request<Upload>,
-    ) -> Result<Response<Incoming>, TrySendError<Request<Upload>>> {
-        match self {
-            Self::Http1(sender) => sender.try_send_request(request).await,
-
-            Self::Http2(shared) => {
-                http2::SendRequest::clone(shared).try_send_request(request).await
-            }
-        }
+impl Lease {
+    pub(super) fn new(
+        pool: Arc<Pool>,
+        connection: Connection,
+        uploading: Option<AbortOnDropHandle<()>>,
+    ) -> Self {
+        Self { connection: Some(connection), pool, _uploading: uploading }
     }
 }
 
@@ -182,22 +129,5 @@ impl Drop for Lease {
             let pool = self.pool.clone();
             tokio::spawn(async move { sender.ready().await.map(|()| pool.put_back(sender)) });
         }
-    }
-}
-
-/// Waits for `answer` until the upload has stood still for `patience`.
-async fn within<T>(
-    patience: Duration,
-    progress: Option<&LastProgress>,
-    answer: impl Future<Output = T>,
-) -> Result<T, SendError> {
-    let mut answer = pin!(answer);
-    let mut since = Instant::now();
-    loop {
-        if let Ok(answer) = timeout_at(since + patience, &mut answer).await {
-            return Ok(answer);
-        }
-        let moved = progress.map(|progress| *progress.lock()).filter(|&moved| moved > since);
-        since = moved.ok_or(SendError::TimedOut(patience))?;
     }
 }

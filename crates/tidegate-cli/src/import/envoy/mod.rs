@@ -7,6 +7,7 @@ mod file;
 
 use std::{collections::HashMap, path::Path};
 
+use sha2::{Digest, Sha256};
 use tidegate::operate::{is_secret_name, shown};
 
 use crate::draft::{Draft, Limit, Matcher, Value};
@@ -194,20 +195,30 @@ impl<'a> Translation<'a> {
 fn label<'a>(domain: &Domain, nodes: impl Iterator<Item = &'a Node>) -> String {
     nodes.fold(domain.name.clone(), |label, node| match node.value() {
         "" => format!("{label}.{}", &**node.key),
-        // A limit's name goes to metrics and logs, and a value may be somebody's API key.
-        value => format!("{label}.{}_{}", &**node.key, shown(value, is_secret_name(&node.key))),
+        value => format!("{label}.{}_{}", &**node.key, value_label(&node.key, value)),
     })
+}
+
+/// A limit's name goes to metrics and logs, and a value may be somebody's API key.
+fn value_label(key: &str, value: &str) -> String {
+    let shown = shown(value, is_secret_name(key));
+    // Sixteen bits of a digest tell long values apart. A short one could be worked out from them.
+    if shown.ends_with('…') && shown != "…" && shown.len() < 30 {
+        let digest = Sha256::digest(value);
+        return format!("{shown}{:02x}{:02x}", digest[0], digest[1]);
+    }
+    shown.into_owned()
 }
 
 /// An entry goes by its key, unless that is repeated or means something else to a policy. `path`, say,
 /// would lose its case.
 fn attribute(keys: &[&str], nth: usize) -> String {
-    const SPOKEN_FOR: [&str; 7] =
-        ["ip", "method", "host", "path", "exact_path", "domain", "descriptor"];
+    const SPOKEN_FOR: [&str; 8] =
+        ["ip", "method", "host", "path", "exact_path", "bearer", "domain", "descriptor"];
     let key = keys[nth];
     let is_plain =
         key.chars().all(|letter| letter.is_alphanumeric() || matches!(letter, '_' | '-'))
-            && !SPOKEN_FOR.contains(&key)
+            && !SPOKEN_FOR.iter().any(|name| name.eq_ignore_ascii_case(key))
             && keys.iter().filter(|other| **other == key).count() == 1;
     if is_plain { key.to_owned() } else { format!("entry.{}", nth + 1) }
 }

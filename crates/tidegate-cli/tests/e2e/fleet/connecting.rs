@@ -44,14 +44,47 @@ async fn on_redis_a_wrong_login_or_url_is_an_error_at_start() {
     }
 
     let every_kind = ["token_bucket", "sliding_log"].map(|kind| {
-        format!("{{name: {kind}, algorithm: {kind}, rate: 9/s, on_store_error: deny}}")
+        format!("{{name: {kind}, algorithm: {kind}, key: user, rate: 999/s, on_store_error: deny}}")
     });
     let server = Server::serving(
         &format!("limits: [{}]", every_kind.join(",")),
         &format!("{PATIENT} {}", url("limiter:s3cret%2F2@", "/3")),
     )
     .await;
-    assert_eq!(ask(&server, json!({})).await.0, 200);
+    for _ in 0..2 {
+        let (status, decision) =
+            server.check(json!({"attributes": {"user": "ann"}, "settle": true})).await;
+        assert_eq!(status, 200);
+        for route in ["/v1/renew", "/v1/finish"] {
+            let call = server.post(route, json!({"ticket": decision["ticket"]}));
+            assert_eq!(crate::support::status(call).await, 200);
+        }
+    }
+    for action in ["ban", "unban", "reset"] {
+        let order = json!({"attributes": {"user": "ann"}, "for": "1h"});
+        assert_eq!(server.admin(action, order).await.0, 200);
+    }
+
+    // The rights name every command that is sent, and none that reaches past the prefix.
+    let sources = crate::support::repository().join("crates/tidegate/src/store/redis/**/*");
+    let sent = regex::Regex::new(r#"(?:call|cmd)\("([A-Z]+)""#).unwrap();
+    for file in glob::glob(sources.to_str().unwrap()).unwrap().flatten() {
+        let is_product = file.is_file() && !file.ends_with("tests.rs");
+        let text = if is_product { std::fs::read_to_string(file).unwrap() } else { String::new() };
+        for command in sent.captures_iter(&text).map(|found| found[1].to_lowercase()) {
+            let is_granted = rights.split([' ', '|']).any(|right| right == format!("+{command}"));
+            assert!(is_granted || ["msetex", "scan", "sentinel"].contains(&&*command), "{command}");
+        }
+    }
+    for command in ["FLUSHALL", "FLUSHDB", "KEYS *", "SCAN 0", "SCRIPT FLUSH", "SWAPDB 0 1"] {
+        let address = format!("http://127.0.0.1:{}", redis.port);
+        let mut wire = crate::support::Wire::send(
+            &address,
+            &format!("AUTH limiter s3cret/2\n{command}\nQUIT\n"),
+        )
+        .await;
+        assert!(wire.read_until("the end").await.starts_with("+OK\r\n-NOPERM"), "{command}");
+    }
 }
 
 #[tokio::test]

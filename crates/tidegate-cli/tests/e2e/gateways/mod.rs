@@ -1,5 +1,7 @@
 //! The configurations under `deploy/`, in the real gateways. Only their ports are changed.
 
+mod tokens;
+
 use std::process::Stdio;
 
 use nix::sys::signal::Signal;
@@ -56,8 +58,12 @@ impl Gateway {
     }
 
     fn envoy(server: &Server, app: &str) -> Self {
+        Self::envoy_with(server, app, |config| config)
+    }
+
+    fn envoy_with(server: &Server, app: &str, edit: impl FnOnce(String) -> String) -> Self {
         Self::start(|folder, port| {
-            folder.write("envoy.yaml", &shipped("envoy/envoy.yaml", port, server, app));
+            folder.write("envoy.yaml", &edit(shipped("envoy/envoy.yaml", port, server, app)));
             let mut command = Program::command("envoy");
             command.args(["--concurrency", "1", "--disable-hot-restart", "-l", "critical", "-c"]);
             Program::start(command.arg(folder.path("envoy.yaml")), port)

@@ -190,7 +190,7 @@ impl Cluster {
         let arguments =
             arguments.join(" ").replace("/etc/tidegate/", "").replace("/var/lib/tidegate/", "");
         pod.command +=
-            &regex::Regex::new(r"0\.0\.0\.0:\d+").unwrap().replace_all(&arguments, "127.0.0.1:0");
+            &regex::Regex::new(r"\[::\]:\d+").unwrap().replace_all(&arguments, "127.0.0.1:0");
         pod
     }
 }

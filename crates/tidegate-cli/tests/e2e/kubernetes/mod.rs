@@ -7,7 +7,7 @@ mod packaging;
 use serde_json::{Value, json};
 use tidegate_testkit::Redis;
 
-use crate::support::{Server, eventually, status};
+use crate::support::{ForwardProxy, Server, eventually, status};
 use cluster::Cluster;
 
 const CHART: &str = "deploy/helm/tidegate";
@@ -40,8 +40,10 @@ async fn resources_are_applied_edited_broken_and_deleted_through_an_outage() {
         .try_run(&format!("helm install tidegate {CHART} -n tidegate -f -"), values)
         .await
         .unwrap();
-    let pod = cluster.pod("tidegate", "tidegate").await;
+    let (mut pod, proxy) = (cluster.pod("tidegate", "tidegate").await, ForwardProxy::start().await);
+    pod.command.insert_str(0, &format!("HTTPS_PROXY={} ", proxy.url));
     let mut server = ready(pod.start().await).await;
+    assert!(proxy.tunnels() > 0);
     let account = "--as system:serviceaccount:tidegate:tidegate";
     for forbidden in ["get secrets", "list namespaces", "patch rlp", "delete rlp"] {
         assert!(

@@ -10,7 +10,7 @@ use super::{
     CHART,
     cluster::{Pod, run_tool},
 };
-use crate::support::{Folder, Server, eventually, repository, status};
+use crate::support::{Authority, Folder, Server, eventually, repository, status};
 
 #[tokio::test]
 async fn the_chart_is_sound_and_refuses_what_would_be_unsafe() {
@@ -45,6 +45,51 @@ async fn the_chart_is_sound_and_refuses_what_would_be_unsafe() {
             helm(&format!("template --set {values}")).await.unwrap_err().contains(words),
             "{values}"
         );
+    }
+}
+
+#[tokio::test]
+async fn the_chart_listens_on_both_families_and_serves_a_tls_secret() {
+    let folder = Folder::with(&[]);
+    let values = "{tls: {secretName: cert}, watch: {enabled: false}, extraVolumes: [{name: ca, secret: {secretName: ca}}], extraVolumeMounts: [{name: ca, mountPath: /ca}]}";
+    let command = format!("helm template {CHART} -s templates/deployment.yaml -f -");
+    let rendered = run_tool(&folder, &command, values).await.unwrap();
+    let pod =
+        serde_saphyr::from_str::<Value>(&rendered).unwrap()["spec"]["template"]["spec"].take();
+    let container = &pod["containers"][0];
+    assert_eq!(container["readinessProbe"]["httpGet"]["scheme"], "HTTPS");
+    assert_eq!(pod["volumes"][2]["secret"]["secretName"], "cert");
+    for (nth, place) in [(2, "/etc/tidegate-tls"), (3, "/ca")] {
+        let mount = &container["volumeMounts"][nth];
+        assert_eq!(
+            (&mount["name"], mount["mountPath"].as_str()),
+            (&pod["volumes"][nth]["name"], Some(place))
+        );
+    }
+
+    let authority = Authority::new();
+    let (certificate, key) = authority.issue();
+    let folder = Folder::with(&[
+        ("policy.yaml", "limits: []"),
+        ("tls.crt", &certificate),
+        ("tls.key", &key),
+    ]);
+    let arguments = container["args"].as_array().unwrap().iter().map(|word| word.as_str().unwrap());
+    let arguments = regex::Regex::new(r"/etc/[a-z-]+/|/var/lib/tidegate/|808\d")
+        .unwrap()
+        .replace_all(&arguments.collect::<Vec<_>>().join(" "), |found: &regex::Captures<'_>| {
+            if found[0].starts_with('/') { "" } else { "0" }
+        })
+        .into_owned();
+    let token = "0123456789abcdef";
+    let server = Server::start(
+        folder,
+        &format!("TIDEGATE_TOKEN={token} TIDEGATE_ADMIN_TOKEN={token} {arguments}"),
+    )
+    .await;
+    let client = authority.client().tls_danger_accept_invalid_hostnames(true).build().unwrap();
+    for loopback in ["127.0.0.1", "[::1]"] {
+        assert_eq!(status(client.get(server.api.replace("[::]", loopback) + "/readyz")).await, 200);
     }
 }
 
@@ -104,7 +149,7 @@ async fn the_compose_file_is_valid_for_prometheus_and_its_command_starts_on_redi
         (read_to_string(repository().join("Dockerfile")).unwrap(), Redis::start());
     let command: Vec<String> =
         serde_json::from_str(dockerfile.split_once("\nCMD ").unwrap().1).unwrap();
-    let command = regex::Regex::new(r"0\.0\.0\.0:\d+")
+    let command = regex::Regex::new(r"\[::\]:\d+")
         .unwrap()
         .replace_all(&command.join(" "), "127.0.0.1:0")
         .replace("/etc/tidegate/", "");

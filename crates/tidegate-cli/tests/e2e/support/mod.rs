@@ -3,6 +3,7 @@
 mod backend;
 mod browser;
 mod certificates;
+mod forward_proxy;
 mod nginx;
 
 use std::{
@@ -23,6 +24,7 @@ use tokio::{
 pub(crate) use backend::Backend;
 pub(crate) use browser::Browser;
 pub(crate) use certificates::Authority;
+pub(crate) use forward_proxy::ForwardProxy;
 pub(crate) use nginx::start_nginx;
 
 /// How long anything may take before a test calls it hung.
@@ -180,13 +182,25 @@ impl Server {
 
     /// Waits for the next log line that holds `words`.
     pub(crate) async fn logs(&mut self, words: &str) -> String {
-        loop {
-            let line = soon(words, self.log.recv()).await.expect("the server exited");
-            self.said += &format!("{line}\n");
-            if line.contains(words) {
-                return line;
+        let reading = async {
+            loop {
+                let line = self.log.recv().await.expect("the server exited");
+                self.said += &format!("{line}\n");
+                if line.contains(words) {
+                    return line;
+                }
             }
-        }
+        };
+        soon(words, reading).await
+    }
+
+    /// The most memory that it has held, in MiB.
+    pub(crate) fn peak_memory(&self) -> u64 {
+        let status =
+            std::fs::read_to_string(format!("/proc/{}/status", self.process.id().unwrap()))
+                .unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+        line.trim_end_matches("kB").trim().parse::<u64>().unwrap() >> 10
     }
 
     pub(crate) fn signal(&self, signal: nix::sys::signal::Signal) {
@@ -279,6 +293,10 @@ impl Wire {
 
     pub(crate) async fn write_bytes(&mut self, bytes: &[u8]) {
         self.0.write_all(bytes).await.unwrap();
+    }
+
+    pub(crate) async fn stop_sending(&mut self) {
+        self.0.shutdown().await.unwrap();
     }
 
     /// The server may hang up part way.

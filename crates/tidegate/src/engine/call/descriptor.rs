@@ -4,7 +4,7 @@ use std::{borrow::Cow, time::Duration};
 
 use smallvec::SmallVec;
 
-use crate::policy::attributes::{Peer, Source, address::parse_address};
+use crate::policy::attributes::{Completion, Peer, Source, address::parse_address, names};
 
 /// One request within a [`Call`](super::Call): an ordered list of keys and values.
 ///
@@ -75,10 +75,9 @@ impl Source for InDomain<'_> {
     fn values<'a>(&'a self, name: &str) -> impl DoubleEndedIterator<Item = Cow<'a, str>> {
         let built_in = self.built_in(name);
         let entries = if built_in.is_some() { &[] } else { &self.descriptor.entries[..] };
-        let is_header = name.starts_with("header.");
-        let named = entries
-            .iter()
-            .filter(move |(key, _)| *key == name || is_header && key.eq_ignore_ascii_case(name));
+        let named = entries.iter().filter(move |(key, _)| {
+            key.len() == name.len() && (*key == name || names::canonical((**key).into()) == name)
+        });
         built_in.into_iter().chain(named.map(|(_, value)| Cow::Borrowed(&**value)))
     }
 
@@ -90,7 +89,7 @@ impl Source for InDomain<'_> {
         self.descriptor.cost
     }
 
-    fn hears_end(&self) -> bool {
-        false
+    fn completion(&self) -> Completion {
+        Completion::Never
     }
 }

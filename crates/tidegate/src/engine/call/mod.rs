@@ -21,7 +21,10 @@ use super::{
     plan::{Plan, Planned, Role},
     stores::Stores,
 };
-use crate::{Policy, RequestError, clock::micros, key::Parts, store::memory::Amendment};
+use crate::{
+    Policy, RequestError, clock::micros, key::Parts, policy::attributes::Completion,
+    store::memory::Amendment,
+};
 pub use descriptor::Descriptor;
 use descriptor::InDomain;
 pub use status::{CallDecision, DescriptorStatus};
@@ -161,7 +164,7 @@ impl Engine {
         let mut plans = Plans::default();
         loaded.plan_call(call, now, &mut plans, reach)?;
         refunds.clone_from(&plans.refunds.charges);
-        Ok(self.charge(loaded, &plans.charges, now, false, false))
+        Ok(self.charge(loaded, &plans.charges, now, Completion::Never, false))
     }
 }
 

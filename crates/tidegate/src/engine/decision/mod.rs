@@ -82,7 +82,7 @@ impl Decision {
     #[inline]
     pub(super) fn denying_limit(&self) -> Option<usize> {
         match self.denial? {
-            Denial::Listed => None,
+            Denial::Listed | Denial::NoRoomForTicket => None,
             Denial::MissingKey { limit, .. }
             | Denial::StoreDown { limit }
             | Denial::Banned { limit, .. } => Some(limit as usize),
@@ -130,7 +130,7 @@ impl Decision {
     /// `on_missing: deny`; 503 from a shared `concurrency`, a breaker or `on_store_error: deny`.
     pub fn status(&self) -> u16 {
         match self.denial {
-            Some(Denial::StoreDown { .. }) => 503,
+            Some(Denial::StoreDown { .. } | Denial::NoRoomForTicket) => 503,
             Some(Denial::Banned { .. }) => 429,
             Some(_) => 403,
             None if self.is_allowed() => 200,
@@ -173,8 +173,10 @@ impl Decision {
     /// When the same request would be allowed. `None` if it was allowed, or never would be.
     pub fn retry_after(&self) -> Option<Duration> {
         match self.denial {
-            // Redis is tried several times a second.
-            Some(Denial::StoreDown { .. }) => Some(Duration::from_secs(1)),
+            // Redis is tried several times a second, and a ticket may be finished at any moment.
+            Some(Denial::StoreDown { .. } | Denial::NoRoomForTicket) => {
+                Some(Duration::from_secs(1))
+            }
             Some(Denial::Banned { until, .. }) => {
                 Some(Duration::from_micros(until.saturating_sub(self.now)))
             }

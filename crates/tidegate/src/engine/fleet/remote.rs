@@ -25,7 +25,6 @@ pub(in crate::engine) struct Remote {
     digest: LimitDigest,
     /// In the order of [`Limit::rules`], the rule of each shard.
     rules: Vec<Vec<Arc<Rule>>>,
-    tiers: usize,
     is_leased: bool,
     next_shard: AtomicUsize,
 }
@@ -40,7 +39,6 @@ impl Remote {
         (limit.sharing.sync != SyncMode::Local).then(|| Self {
             digest: digest(&limit.identity),
             rules: limit.rules().enumerate().map(rules).collect(),
-            tiers: limit.tiers.len(),
             is_leased: limit.sharing.sync == SyncMode::Lease,
             next_shard: 0.into(),
         })
@@ -51,10 +49,8 @@ impl Remote {
     }
 
     /// A counter that was charged earlier, under the rule that now holds for it.
-    pub(in crate::engine) fn counter(&self, planned: &Planned, id: CounterId) -> Option<Counter> {
-        let index =
-            if planned.role == Role::Strikes { self.tiers + 1 } else { planned.tier as usize };
-        Some(Counter { id, rule: self.rules.get(index)?.get(usize::from(id.shard))?.clone() })
+    pub(in crate::engine) fn counter(&self, rule_index: usize, id: CounterId) -> Option<Counter> {
+        Some(Counter { id, rule: self.rules.get(rule_index)?.get(usize::from(id.shard))?.clone() })
     }
 
     /// Every shard of a charge's counter.

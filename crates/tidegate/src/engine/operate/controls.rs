@@ -12,7 +12,7 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 use tidegate_core::{MAX_PERIOD, Micros};
 
-use super::CounterKey;
+use super::{CounterKey, KeyIds};
 use crate::{Engine, Policy, clock::micros, engine::stores::Stores};
 
 const MOST_CONTROLS: usize = 10_000;
@@ -23,7 +23,7 @@ const MOST_CONTROLS: usize = 10_000;
 pub struct Control {
     /// The limit's name.
     pub limit: String,
-    /// The key's [id](CounterKey::id). Empty for a shadow.
+    /// The key's [id](CounterKey::id). Empty for a shadow. In stored data it is the key's plain digest.
     pub key_id: String,
     /// The key, [for people](CounterKey::shown).
     pub key: String,
@@ -77,6 +77,12 @@ impl Control {
             Effect::Reset => "reset",
         };
         format!("{kind}:{}:{}", self.key_id, self.limit)
+    }
+
+    /// A stored control, with the id that may be shown in place of its key's plain digest.
+    fn public(&self, ids: &KeyIds) -> Self {
+        let key_id = u128::from_str_radix(&self.key_id, 16).map(|digest| ids.of(digest));
+        Self { key_id: key_id.unwrap_or_default(), ..self.clone() }
     }
 
     #[cfg(feature = "redis")]
@@ -199,11 +205,19 @@ impl Stores {
         const EVERY: Duration = Duration::from_millis(500);
         let (Some(redis), stores) = (&self.redis, Arc::downgrade(self)) else { return };
         pollster::block_on(self.fetch_controls());
+        let ids = self.loaded.load().key_ids.clone();
+        let mut is_shared = pollster::block_on(ids.share(redis));
         redis.detach(async move {
-            loop {
+            for turn in 1u64.. {
                 tokio::time::sleep(EVERY).await;
                 let Some(stores) = stores.upgrade() else { return };
                 stores.fetch_controls().await;
+                // Once a minute is enough to keep the secret alive, and to put it back after a loss.
+                if let Some(redis) = &stores.redis
+                    && (!is_shared || turn.is_multiple_of(120))
+                {
+                    is_shared = ids.share(redis).await;
+                }
             }
         });
     }
@@ -239,7 +253,7 @@ impl Engine {
             .controls
             .live(now)
             .filter(|control| control.effect != Effect::Reset)
-            .cloned()
+            .map(|control| control.public(&loaded.key_ids))
             .collect()
     }
 
@@ -254,7 +268,7 @@ impl Engine {
         let (key_id, shown) = if effect == Effect::Shadow {
             Default::default()
         } else {
-            (key.id(), key.shown.clone())
+            (format!("{:032x}", key.digest()), key.shown.clone())
         };
         self.add_control(
             Control { limit: key.limit.clone(), key_id, key: shown, effect, until: 0 },
@@ -279,8 +293,14 @@ impl Engine {
     pub async fn lift(&self, id: &str) -> Result<bool, ControlError> {
         #[cfg(feature = "redis")]
         self.stores.fetch_controls().await;
-        let is_there = self.controls().iter().any(|control| control.id() == id);
-        self.stores.set_control(id.to_owned(), None).await.map(|()| is_there)
+        let (loaded, now) = self.stores.current();
+        let mut live = loaded.controls.live(now);
+        let stored =
+            live.find(|control| control.public(&loaded.key_ids).id() == id).map(Control::id);
+        drop(live);
+        drop(loaded);
+        let Some(stored) = stored else { return Ok(false) };
+        self.stores.set_control(stored, None).await.map(|()| true)
     }
 
     async fn add_control(
@@ -315,6 +335,7 @@ impl Engine {
             ));
         }
         control.until = now + micros(lasts);
-        self.stores.set_control(control.id(), Some(control.clone())).await.map(|()| control)
+        self.stores.set_control(control.id(), Some(control.clone())).await?;
+        Ok(control.public(&self.stores.loaded.load().key_ids))
     }
 }

@@ -4,16 +4,20 @@ use std::{sync::Arc, time::Duration};
 
 use tidegate_core::MAX_TIME;
 
-use super::{ControlError, Effect, Imposed};
+use super::{ControlError, Effect, Imposed, KeyIds};
 use crate::{
     Engine,
     engine::{
         Loaded,
-        plan::{Planned, Role, first_override},
+        plan::{Keying, Planned, Role, first_override},
         stores::Stores,
     },
     key::{Parts, digest},
-    policy::{attributes::View, limit::Kind},
+    policy::{
+        attributes::View,
+        limit::{Kind, Limit},
+        spec::OnMissing,
+    },
     store::memory::Amendment,
 };
 
@@ -30,6 +34,7 @@ pub struct CounterKey {
     special: Option<usize>,
     pub(super) shown: String,
     holds_permits: bool,
+    ids: Arc<KeyIds>,
 }
 
 /// Where a key stands.
@@ -61,9 +66,14 @@ impl CounterKey {
         &self.shown
     }
 
-    /// Names it on every node, without its text.
+    /// Names it on every node, without its text. Nobody can work the key out from it.
     pub fn id(&self) -> String {
-        format!("{:032x}", u128::from_be_bytes(digest(&self.bytes)))
+        self.ids.of(self.digest())
+    }
+
+    /// What the stores know it by. A guess at the key can be checked against this, so it is never shown.
+    pub(super) fn digest(&self) -> u128 {
+        u128::from_be_bytes(digest(&self.bytes))
     }
 
     /// Whether what it has used is requests in flight, which a [reset](Engine::reset) would lose count of.
@@ -99,27 +109,52 @@ impl std::fmt::Debug for CounterKey {
 
 impl Loaded {
     /// `None` if a part of the key is absent, and the limit does not count such requests.
-    pub(in crate::engine) fn key_of(&self, position: u32, view: &View<'_>) -> Option<CounterKey> {
-        let (limit, attributes) =
-            (self.policy.written_limits().get(position as usize)?, &self.policy.attributes);
-        let mut key = Parts::default();
-        let shown = match self.write_key(limit, view, &mut key) {
-            Ok(()) => attributes.show_key(&limit.key, view, true)?,
-            Err(_) if limit.on_missing != crate::policy::spec::OnMissing::Shared => return None,
-            Err(_) => {
-                key.0.clear();
-                String::new()
-            }
-        };
-        let special = first_override(limit, view);
-        Some(CounterKey {
+    pub(in crate::engine) fn key_of(
+        &self,
+        position: u32,
+        view: &View<'_>,
+        keying: Keying,
+    ) -> Option<CounterKey> {
+        let limit = self.policy.written_limits().get(position as usize)?;
+        let (mut key, mut shown) = (Parts::default(), String::new());
+        match self.write_key(limit, view, keying, &mut key) {
+            Ok(()) => shown = self.show_key(limit, view, keying, true),
+            Err(_) if limit.on_missing == OnMissing::Shared => key.0.clear(),
+            Err(_) => return None,
+        }
+        let mut key = CounterKey {
             limit: limit.name.clone(),
             identity: limit.identity.clone(),
             bytes: key.0[..].into(),
-            special,
+            special: first_override(limit, view),
             shown,
             holds_permits: matches!(limit.kind, Kind::Concurrency(_)),
-        })
+            ids: self.key_ids.clone(),
+        };
+        // The start of the id tells apart keys that are cut short alike.
+        if let Some(cut) = key.shown.rfind('…') {
+            key.shown.insert_str(cut + '…'.len_utf8(), &key.id()[..4]);
+        }
+        Some(key)
+    }
+
+    pub(in crate::engine) fn show_key(
+        &self,
+        limit: &Limit,
+        view: &View<'_>,
+        keying: Keying,
+        hides_secrets: bool,
+    ) -> String {
+        let attributes = &self.policy.attributes;
+        let present = attributes.show_key(&limit.key, view, hides_secrets);
+        let stand_in = match keying {
+            _ if !limit.key.iter().any(|read| view.is_rejected(read)) => return present,
+            Keying::ByAddress(Some(ip)) => {
+                format!("ip={} with a rejected credential", attributes.show_address(ip))
+            }
+            _ => "all rejected credentials".to_owned(),
+        };
+        if present.is_empty() { stand_in } else { format!("{present}, {stand_in}") }
     }
 
     fn counts_on_each_node(&self, position: u32) -> bool {

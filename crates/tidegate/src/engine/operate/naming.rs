@@ -1,9 +1,12 @@
 //! From the attributes that an operator gives to the keys that are meant, and no others.
 
+use tidegate_core::Micros;
+
 use super::{ControlError, CounterKey};
 use crate::{
     Engine, Request,
-    policy::attributes::{Attributes, Derivation, Read, Source, View},
+    engine::{Loaded, plan::Keying},
+    policy::attributes::{Attributes, Derivation, Read, Source, View, one_view},
 };
 
 /// How well some attributes name a key, from best to worst.
@@ -54,6 +57,28 @@ fn by_other_sources<'a>(
     from.iter().skip(1).filter(|_| is_given).map(renamed).collect()
 }
 
+impl Loaded {
+    /// The counter of the rejected credentials from the `ip` that is given.
+    fn key_by_address(
+        &self,
+        position: u32,
+        given: &Request<'_>,
+        now: Micros,
+    ) -> Option<CounterKey> {
+        let (limit, attributes) = (&self.policy.limits[position as usize], &self.policy.attributes);
+        if !limit.counts_rejected_by_address {
+            return None;
+        }
+        let keying = Keying::ByAddress(Some(attributes.client_address(given)?));
+        let (given, mut views) = (given.clone().only(&limit.name), one_view());
+        attributes.resolve(&given, now, &mut views).ok()?;
+        for read in limit.key.iter().filter(|read| attributes.of(read).may_be_rejected) {
+            views[0].reject(read);
+        }
+        self.key_of(position, &views[0], keying)
+    }
+}
+
 impl Engine {
     /// The keys that these attributes name, whether or not each limit's `match` holds. With
     /// [`only`](Request::only), that limit's, and otherwise those of every limit that has a key.
@@ -76,14 +101,14 @@ impl Engine {
         // Requests that lack the key are meant only if no attribute was given at all.
         let is_bare = request.only.is_some() && request.attributes().next().is_none();
         let (mut keys, mut advice) = (Vec::new(), None);
-        for position in positions {
+        for &position in &positions {
             let limit = &policy.limits[position as usize];
             let look = loaded.with_views(
                 &Request::from_iter(request.attributes()).only(&limit.name),
                 now,
                 |views| {
                     let key = loaded
-                        .key_of(position, &views[0])
+                        .key_of(position, &views[0], Keying::Own)
                         .filter(|key| is_bare || !key.bytes.is_empty())?;
                     let parts = limit.key.iter().filter(|_| !key.bytes.is_empty());
                     Some((
@@ -119,6 +144,9 @@ impl Engine {
                     keys.push(key);
                 }
             }
+        }
+        if keys.is_empty() {
+            keys.extend(positions.iter().filter_map(|&at| loaded.key_by_address(at, request, now)));
         }
         match advice {
             Some(advice) if keys.is_empty() => Err(ControlError::Invalid(advice)),

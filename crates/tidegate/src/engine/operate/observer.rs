@@ -5,7 +5,10 @@ use std::time::Duration;
 use super::CounterKey;
 use crate::{
     Decision, Engine, Request, Verdict,
-    engine::{Loaded, plan::Denial},
+    engine::{
+        Loaded,
+        plan::{Denial, Keying},
+    },
     policy::attributes::{Source, path},
     secrecy,
 };
@@ -111,8 +114,15 @@ pub(in crate::engine) fn describe(
         for (limit, verdict) in
             said.map(|applied| (applied.limit, Some(Verdict(applied.outcome)))).chain(banned)
         {
-            let key = loaded
-                .key_of(limit, &views[0])
+            let by_address = || {
+                let is_counted = loaded.policy.limits[limit as usize].counts_rejected_by_address;
+                let address = loaded.policy.attributes.client_address(source);
+                is_counted.then(|| loaded.key_of(limit, &views[0], Keying::ByAddress(address)))?
+            };
+            let key = views
+                .iter()
+                .find_map(|view| loaded.key_of(limit, view, Keying::Own))
+                .or_else(by_address)
                 .filter(|key| description.keys.iter().all(|(other, _)| other != key));
             description.keys.extend(key.map(|key| (key, verdict)));
         }
@@ -123,6 +133,8 @@ pub(in crate::engine) fn describe(
     });
     description.method =
         description.method.take().or(source.values("method").next().as_deref().map(shown));
-    description.path = description.path.take().or(path.as_deref().map(shown));
+    let is_path_secret = loaded.policy.attributes.hides("path");
+    let path = path.map(|path| secrecy::shown(&path, is_path_secret).into_owned());
+    description.path = description.path.take().or(path);
     description.ip = description.ip.take().or(ip);
 }

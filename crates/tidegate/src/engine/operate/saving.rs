@@ -106,7 +106,8 @@ impl Engine {
             digest.update(bytes);
             out.write_all(bytes)
         };
-        let controls = serde_json::to_vec(&self.controls())?;
+        let loaded = self.stores.loaded.load_full();
+        let controls = serde_json::to_vec(&Vec::from_iter(loaded.controls.live(now)))?;
         let length = (controls.len() as u64).to_le_bytes();
         write(
             &[

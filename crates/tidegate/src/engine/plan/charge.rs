@@ -4,11 +4,7 @@ use tidegate_core::control::WHOLE;
 
 #[cfg(feature = "redis")]
 use crate::store::redis::naming;
-use crate::{
-    engine::work::Moved,
-    policy::limit::{Limit, Tier},
-    store::memory::Fingerprint,
-};
+use crate::{engine::work::Moved, policy::limit::Limit, store::memory::Fingerprint};
 
 #[derive(Clone, Copy)]
 pub(in crate::engine) struct Planned {
@@ -40,6 +36,8 @@ pub(in crate::engine) enum Role {
     Ban,
     /// Charged only after a refusal.
     Strikes,
+    /// For CORS preflights, which spend nothing of the key's own counter.
+    Preflight,
 }
 
 impl Planned {
@@ -73,6 +71,7 @@ impl Planned {
             Role::Own | Role::Gate(_) => self.tier as usize,
             Role::Ban => limit.tiers.len(),
             Role::Strikes => limit.tiers.len() + 1,
+            Role::Preflight => limit.rules().count() - 1,
         }
     }
 
@@ -106,12 +105,8 @@ impl Planned {
     /// Two readings, or two descriptors, reach one counter, which is charged once, on the harder terms.
     #[cold]
     pub(in crate::engine) fn tighten(&mut self, other: &Self, limit: &Limit) {
-        let generosity = |tier: u32| {
-            let Tier { quota, rule } = &limit.tiers[tier as usize];
-            let (count, seconds) = quota.rate.per_whole_seconds();
-            (count as f64 / seconds as f64, rule.capacity())
-        };
-        if other.tier != self.tier && generosity(other.tier) < generosity(self.tier) {
+        let tier = |planned: &Self| &limit.tiers[planned.tier as usize];
+        if other.tier != self.tier && tier(other).compare_generosity(tier(self)).is_lt() {
             self.tier = other.tier;
         }
         self.cost = self.cost.max(other.cost);

@@ -1,6 +1,7 @@
 //! From a request's attributes to the charges it needs. Nothing here touches a counter.
 
 mod charge;
+mod unidentified;
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -12,13 +13,17 @@ use crate::{
     Policy, RequestError,
     key::{Parts, digest},
     policy::{
-        attributes::{Source, View, Views, one_view, value::Value},
+        attributes::{Completion, Source, View, Views, one_view, value::Value},
         limit::{Cost, Limit},
         matching::Candidates,
         spec::OnMissing,
     },
 };
 pub(super) use charge::{Planned, Role};
+pub(super) use unidentified::{Keying, is_matched_by_credential};
+
+/// The marks that tell a key's counters apart start here, above the numbers of its tiers.
+const PAST_ANY_TIER: u64 = 1 << 32;
 
 /// What a request needs from the store.
 #[derive(Default)]
@@ -35,6 +40,8 @@ pub(super) struct Plan {
     pub(super) is_unlimited: bool,
     /// The limits that apply, and replace others.
     pub(super) replacing: Vec<u32>,
+    /// The limits that count the request by its address, for want of its key.
+    pub(super) by_address: Vec<u32>,
     /// The limits that matched and were left out, and why.
     pub(super) skipped: smallvec::SmallVec<[(u32, Event); 2]>,
 }
@@ -45,6 +52,30 @@ impl Plan {
     pub(super) fn wait_at_most(&mut self, patience: Micros, loaded: &Loaded) {
         self.patience = Some(patience);
         self.is_work |= self.charges.iter().any(|charge| loaded.limit(charge).may_delay());
+    }
+
+    pub(super) fn needs_ticket(&self, loaded: &Loaded) -> bool {
+        let wants_completion = |limit: &Limit| limit.holds_until_the_end() || limit.adapt.is_some();
+        self.settles || self.charges.iter().any(|charge| wants_completion(loaded.limit(charge)))
+    }
+
+    /// Takes in where one limit stands. A denial leaves nothing to charge.
+    #[inline]
+    fn note(&mut self, limit: u32, standing: Standing) {
+        match standing {
+            Standing::Denies(part) => self.deny(Denial::MissingKey { limit, part }),
+            Standing::Banned(until) => self.deny(Denial::Banned { limit, until }),
+            Standing::MissingKey(_) => self.skipped.push((limit, Event::MissingKey)),
+            Standing::Unheard => self.skipped.push((limit, Event::Unheard)),
+            Standing::Unlimited(_) => self.skipped.push((limit, Event::Allowed)),
+            _ => {}
+        }
+    }
+
+    pub(super) fn deny(&mut self, denial: Denial) {
+        self.denial = Some(denial);
+        self.charges.clear();
+        self.is_work = false;
     }
 
     /// Which limit takes the place of this one.
@@ -77,6 +108,8 @@ pub(super) enum Denial {
         limit: u32,
         until: Micros,
     },
+    /// It needs a ticket, and there is no room for another.
+    NoRoomForTicket,
     /// By a limit with `on_store_error: deny`.
     #[cfg_attr(not(feature = "redis"), allow(dead_code))]
     StoreDown {
@@ -89,6 +122,7 @@ pub(super) enum Denial {
 pub(super) enum Standing {
     NoMatch,
     Excepted,
+    /// A CORS preflight, which is counted apart.
     Preflight,
     /// It has to hear how requests end, and this door cannot say.
     Unheard,
@@ -141,22 +175,16 @@ impl Loaded {
                 Some(name) => std::slice::from_ref(policy.position_of(name)?),
                 None => policy.index.candidates(&views, &mut found),
             };
+            let keying = if source.is_preflight() { Keying::Preflight } else { Keying::Own };
             for &limit in limits {
-                match self.plan_limit(limit, source, &views, now, plan)? {
-                    Standing::Denies(part) => {
-                        plan.denial = Some(Denial::MissingKey { limit, part })
-                    }
-                    Standing::Banned(until) => plan.denial = Some(Denial::Banned { limit, until }),
-                    Standing::MissingKey(_) => plan.skipped.push((limit, Event::MissingKey)),
-                    Standing::Unheard => plan.skipped.push((limit, Event::Unheard)),
-                    Standing::Unlimited(_) => plan.skipped.push((limit, Event::Allowed)),
-                    _ => {}
-                }
+                let standing = self.plan_limit(limit, source, &views, keying, now, plan)?;
+                plan.note(limit, standing);
                 if plan.denial.is_some() {
-                    plan.charges.clear();
-                    plan.is_work = false;
-                    break;
+                    return Ok(());
                 }
+            }
+            if keying == Keying::Preflight || views.iter().any(View::has_rejected_credential) {
+                self.plan_by_address(source, &views, now, plan)?;
             }
         }
         Ok(())
@@ -168,6 +196,7 @@ impl Loaded {
         position: u32,
         source: &impl Source,
         views: &[View<'_>],
+        keying: Keying,
         now: Micros,
         plan: &mut Plan,
     ) -> Result<Standing, RequestError> {
@@ -176,6 +205,7 @@ impl Loaded {
             limit.selects.is_empty()
                 || source.only().is_some()
                 || limit.selects.find(view).is_some()
+                || matches!(keying, Keying::ByAddress(_)) && limit.selects.might_hold(view)
         };
         let mut matching = views.iter().filter(selected).peekable();
         if matching.peek().is_none() {
@@ -184,33 +214,21 @@ impl Loaded {
         if limit.except.holds_for_all(views) {
             return Ok(Standing::Excepted);
         }
-        if !limit.key.is_empty() && source.is_preflight() {
-            return Ok(Standing::Preflight);
-        }
-
-        if limit.needs_the_end() && !source.hears_end() {
-            let imposed = &self.counters[position as usize].imposed;
-            let ban = |view| {
-                let mut key = Parts::default();
-                self.write_key(limit, view, &mut key).ok()?;
-                imposed.get(&digest(&key.0))?.banned_until
-            };
-            let ban = matching.filter(|_| !imposed.is_empty()).find_map(ban);
-            return Ok(ban.map_or(Standing::Unheard, Standing::Banned));
-        }
         let is_ordinary =
             limit.reserve.as_ref().is_some_and(|reserve| !reserve.selects.holds_for_all(views));
         let (first_charge, mut standing) = (plan.charges.len(), Standing::NoMatch);
         for view in matching {
-            let mut special = first_override(limit, view);
             let mut key = Parts::default();
+            let absent = self.write_key(limit, view, keying, &mut key).err();
+            if absent.is_some() {
+                key.0.clear();
+            }
+            let has_counter = absent.is_none() || limit.on_missing == OnMissing::Shared;
+            let mut special = first_override(limit, view);
             let mut tier = special.map_or(Some(0), |at| limit.overrides[at].tier);
-            let absent = self.write_key(limit, view, &mut key).err();
-            let absent =
-                absent.inspect(|_| key.0.clear()).filter(|_| limit.on_missing != OnMissing::Shared);
             let imposed = &self.counters[position as usize].imposed;
             if !imposed.is_empty()
-                && absent.is_none()
+                && has_counter
                 && let Some(imposed) = imposed.get(&digest(&key.0))
             {
                 if let Some(until) = imposed.banned_until {
@@ -221,24 +239,36 @@ impl Loaded {
                 }
                 (tier, special) = imposed.tier.map_or((tier, special), |tier| (tier, None));
             }
-            let (Some(tier), None) = (tier, absent) else {
-                let skipped = match (tier, absent) {
-                    (Some(_), Some(part))
-                        if limit.on_missing == OnMissing::Deny && !limit.shadow =>
-                    {
-                        return Ok(Standing::Denies(part));
-                    }
-                    (Some(_), Some(part)) => Standing::MissingKey(part),
-                    _ => Standing::Unlimited(special),
-                };
-                standing = if plan.charges.len() > first_charge { standing } else { skipped };
+            let is_preflight = keying == Keying::Preflight && !limit.key.is_empty();
+            let reached = match (tier, absent) {
+                _ if limit.needs_the_end() && source.completion() == Completion::Never => {
+                    Standing::Unheard
+                }
+                (None, _) => Standing::Unlimited(special),
+                (_, Some(part))
+                    if matches!(limit.on_missing, OnMissing::Address | OnMissing::Skip) =>
+                {
+                    Standing::MissingKey(part)
+                }
+                (Some(_), _) if is_preflight => {
+                    self.plan_preflight(position, source, &key.0, plan);
+                    Standing::Preflight
+                }
+                (_, Some(part)) if !has_counter && limit.shadow => Standing::MissingKey(part),
+                (_, Some(part)) if !has_counter => return Ok(Standing::Denies(part)),
+                _ => Standing::Applies(special),
+            };
+            let (Standing::Applies(_), Some(tier)) = (reached, tier) else {
+                if !matches!(standing, Standing::Applies(_) | Standing::Preflight) {
+                    standing = reached;
+                }
                 continue;
             };
             let cost = match self.cost(limit, view, source) {
                 Err(_) if limit.shadow => continue,
                 cost => cost?,
             };
-            standing = Standing::Applies(special);
+            standing = reached;
             let is_work = limit.is_more_than_a_rate();
             plan.is_work |= is_work;
             if !is_work && !limit.counts_each_tier && plan.charges.len() == first_charge {
@@ -263,6 +293,7 @@ impl Loaded {
         // Replacing works in the caller's favour, so it must hold however the request is read.
         if has_a_say
             && !limit.replaces.is_empty()
+            && !matches!(keying, Keying::ByAddress(_))
             && views.iter().all(|view| selected(&view) && limit.except.find(view).is_none())
         {
             plan.replacing.push(position);
@@ -280,7 +311,6 @@ impl Loaded {
         cost: u64,
         mut take: impl FnMut(Planned),
     ) {
-        const PAST_ANY_TIER: u64 = 1 << 32;
         let limit = &self.policy.limits[position as usize];
         let mut add = |role, mark: Option<u64>, cost| {
             // What follows the key tells its counters apart. These bytes name keys in Redis.
@@ -341,6 +371,7 @@ impl Loaded {
         &self,
         limit: &Limit,
         view: &View<'_>,
+        keying: Keying,
         key: &mut Parts,
     ) -> Result<(), usize> {
         for (part, read) in limit.key.iter().enumerate() {
@@ -348,7 +379,13 @@ impl Loaded {
                 key.push_number(found.origin);
                 found.value.write_key(self.policy.attributes.ipv6_prefix, key);
             });
-            written.ok_or(part)?;
+            match keying {
+                _ if written.is_some() => {}
+                Keying::ByAddress(address) if view.is_rejected(read) => {
+                    self.write_address(address, key)
+                }
+                _ => return Err(part),
+            }
         }
         Ok(())
     }

@@ -154,20 +154,29 @@ pub(super) struct Watch {
     live: Arc<Live>,
     interest: Interest,
     is_in_flight: bool,
+    heard: Heard,
+}
+
+/// What the controller has been told of the request so far.
+#[derive(Clone, Copy)]
+enum Heard {
+    Nothing,
+    /// The response began well, and may still be cut off.
+    Success,
+    Everything,
 }
 
 enum Interest {
-    Breaker(Fingerprint, BreakerSettings, Option<Pass>),
+    Breaker(Fingerprint, BreakerSettings, Pass),
     Auto(Fingerprint),
-    /// The thresholds, until the backend has answered.
-    Adapt(Option<Thresholds>),
+    Adapt(Thresholds),
     /// Only for the count of requests in flight.
     Gauge(Option<Span>),
 }
 
 impl Watch {
     fn new(live: &Arc<Live>, interest: Interest) -> Self {
-        Self { live: live.clone(), interest, is_in_flight: true }
+        Self { live: live.clone(), interest, is_in_flight: true, heard: Heard::Nothing }
     }
 
     /// Fails with the time until the breaker's next probe.
@@ -178,7 +187,7 @@ impl Watch {
         now: Micros,
     ) -> Result<Self, Micros> {
         let pass = live.with_breaker(key, settings, now, |breaker| breaker.admit(settings, now))?;
-        Ok(Self::new(live, Interest::Breaker(key, *settings, Some(pass))))
+        Ok(Self::new(live, Interest::Breaker(key, *settings, pass)))
     }
 
     pub(super) fn auto(live: &Arc<Live>, key: Fingerprint, now: Micros) -> Self {
@@ -192,28 +201,34 @@ impl Watch {
 
     pub(super) fn adapt(live: &Arc<Live>, thresholds: Thresholds) -> Self {
         live.adapter.lock().begin();
-        Self::new(live, Interest::Adapt(Some(thresholds)))
+        Self::new(live, Interest::Adapt(thresholds))
     }
 
     /// The backend has begun to answer. A long stream is not a slow call, so latency ends here.
     pub(super) fn hear(&mut self, sample: Sample, reports: &Reports, now: Micros) {
-        match &mut self.interest {
-            Interest::Breaker(key, settings, pass) => {
-                if let Some(pass) = pass.take() {
-                    self.live.with_breaker(*key, settings, now, |breaker| {
-                        breaker.record(settings, pass, sample, now)
-                    });
-                }
+        let mut is_good = sample.failed == Some(false);
+        match (&self.interest, self.heard) {
+            (Interest::Breaker(key, settings, pass), Heard::Nothing) => {
+                is_good = settings.is_bad(sample) == Some(false);
+                self.live.with_breaker(*key, settings, now, |breaker| {
+                    breaker.record(settings, *pass, sample, now)
+                });
             }
-            Interest::Adapt(thresholds) => {
-                if let Some(thresholds) = thresholds.take() {
-                    let mut adapter = self.live.adapter.lock();
-                    adapter.steps_down(&thresholds, now, |at| reports.at(at));
-                    adapter.record(&thresholds, sample);
-                }
+            (Interest::Adapt(thresholds), Heard::Nothing) => {
+                let mut adapter = self.live.adapter.lock();
+                adapter.steps_down(thresholds, now, |at| reports.at(at));
+                adapter.record(thresholds, sample);
             }
-            Interest::Auto(_) | Interest::Gauge(_) => {}
+            (_, Heard::Success) if sample.failed != Some(true) => return,
+            (Interest::Breaker(key, settings, pass), Heard::Success) => {
+                self.live.with_breaker(*key, settings, now, |breaker| {
+                    breaker.record_late_failure(settings, *pass, now)
+                });
+            }
+            (Interest::Adapt(_), Heard::Success) => self.live.adapter.lock().record_late_failure(),
+            _ => return,
         }
+        self.heard = if is_good { Heard::Success } else { Heard::Everything };
     }
 
     pub(super) fn end(mut self, sample: Sample, reports: &Reports, now: Micros) {

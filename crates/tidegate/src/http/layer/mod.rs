@@ -19,7 +19,7 @@ use crate::{
     Engine, EngineError, Policy, RequestError,
     policy::{
         Limit,
-        attributes::{Peer, Source},
+        attributes::{Completion, Peer, Source, names},
     },
 };
 pub use body::ResponseBody;
@@ -112,7 +112,7 @@ impl RateLimitLayer {
         name: &str,
         read: impl Fn(&Parts) -> Option<V> + Send + Sync + 'static,
     ) -> Self {
-        let name = crate::request::canonical_name(name.into()).into_owned();
+        let name = names::canonical(name.into()).into_owned();
         let attributes = &mut Arc::make_mut(&mut self.shared).attributes;
         attributes.retain(|(other, _)| *other != name);
         attributes.push((name, Arc::new(move |head| Some(read(head)?.to_string()))));
@@ -194,6 +194,16 @@ fn usual_peer(extensions: &Extensions) -> Option<SocketAddr> {
     extensions.get().copied()
 }
 
+/// The target as the client sent it. Inside `Router::nest`, axum has cut the prefix off the request's own.
+#[cfg_attr(not(feature = "axum"), expect(unused_variables))]
+fn original_target(head: &Parts) -> Option<&str> {
+    #[cfg(feature = "axum")]
+    if let Some(axum::extract::OriginalUri(uri)) = head.extensions.get() {
+        return uri.path_and_query().map(|target| target.as_str());
+    }
+    None
+}
+
 /// A request with what the layer adds to it. Nothing is worked out unless the policy reads it.
 struct Arrived<'a> {
     layer: &'a RateLimitLayer,
@@ -204,9 +214,14 @@ impl Source for Arrived<'_> {
     #[inline]
     fn values<'a>(&'a self, name: &str) -> impl DoubleEndedIterator<Item = Cow<'a, str>> {
         let extra = self.layer.shared.attributes.iter().find(|(given, _)| given == name);
+        let own = match extra {
+            Some((_, read)) => read(self.http.head).map(Cow::Owned),
+            None if name == "path" => original_target(self.http.head).map(Cow::Borrowed),
+            None => None,
+        };
         // A client must not be able to stand in for an extension that is absent.
-        let sent = self.http.values(if extra.is_some() { "" } else { name });
-        extra.and_then(|(_, read)| read(self.http.head)).map(Cow::Owned).into_iter().chain(sent)
+        let is_replaced = extra.is_some() || own.is_some();
+        own.into_iter().chain(self.http.values(if is_replaced { "" } else { name }))
     }
 
     fn peer(&self) -> Option<Peer> {
@@ -225,7 +240,7 @@ impl Source for Arrived<'_> {
         self.http.is_preflight()
     }
 
-    fn hears_end(&self) -> bool {
-        true
+    fn completion(&self) -> Completion {
+        Completion::Observed
     }
 }

@@ -47,7 +47,8 @@ where
             Ok(pending) => pending,
             Err(error) => {
                 self.layer.log(&error);
-                return ResponseFuture { stage: Stage::answered(arrived.http.rejection(&error)) };
+                let rejection = arrived.http.rejection(&self.layer.engine().policy(), &error);
+                return ResponseFuture { stage: Stage::answered(rejection) };
             }
         };
         if let Some(decision) = pending.take_if_final() {

@@ -1,20 +1,19 @@
-//! Who the client is, behind proxies and CDNs.
+//! Addresses and ranges of them, however they are written.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 
 use ipnet::IpNet;
 use prefix_trie::joint::JointPrefixMap;
 
-use super::{Peer, Source};
-use crate::RequestError;
-
 /// Reads an address however it is spelt: with a port, in brackets, with a zone, or mapped.
 pub fn parse_address(text: &str) -> Option<IpAddr> {
+    let bare = |text: &str| text.trim_start_matches('[').split([']', '%']).next()?.parse().ok();
+    let without_port = |text: &str| {
+        let (address, port) = text.rsplit_once(':')?;
+        port.parse::<u16>().ok().and(bare(address))
+    };
     let text = text.trim();
-    let ip = text.parse().ok().or_else(|| {
-        let socket = text.parse::<SocketAddr>().ok().map(|socket| socket.ip());
-        socket.or_else(|| text.trim_start_matches('[').split([']', '%']).next()?.parse().ok())
-    });
+    let ip = text.parse().ok().or_else(|| bare(text)).or_else(|| without_port(text));
     ip.map(|ip: IpAddr| ip.to_canonical())
 }
 
@@ -66,52 +65,6 @@ impl<T> Networks<T> {
     }
 }
 
-/// Whose word on the client's address is taken.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Trust {
-    pub(crate) proxies: Networks,
-    /// As an attribute name: `header.cf-connecting-ip`.
-    pub(crate) client_ip_header: Option<String>,
-}
-
-impl Trust {
-    pub(crate) fn trusts(&self, ip: IpAddr) -> bool {
-        self.proxies.find(ip.to_canonical()).is_some()
-    }
-
-    pub(crate) fn client(&self, source: &impl Source) -> Result<Option<IpAddr>, RequestError> {
-        let (mut client, mut gateway_entry_is_next) = match source.peer() {
-            None => return Ok(None),
-            Some(Peer::Unknown) => return Err(RequestError::NoPeer),
-            Some(Peer::Client(ip)) => (ip.to_canonical(), false),
-            Some(Peer::Gateway(ip)) => (ip.to_canonical(), true),
-        };
-        let reads_hops = self.client_ip_header.is_none();
-        'lines: for line in source.values("header.x-forwarded-for").rev() {
-            for entry in line.rsplit(',').filter(|entry| !entry.trim().is_empty()) {
-                if std::mem::take(&mut gateway_entry_is_next) {
-                    client = parse_address(entry)
-                        .ok_or_else(|| RequestError::NotAnAddress("X-Forwarded-For".into()))?;
-                    continue;
-                }
-                // An entry that is no address ends the walk at the hop that wrote it. Leaving `ip`
-                // absent instead would let the request skip every limit keyed on it.
-                let believed = reads_hops && self.trusts(client);
-                match believed.then(|| parse_address(entry)).flatten() {
-                    Some(earlier) => client = earlier,
-                    None => break 'lines,
-                }
-            }
-        }
-        if let Some(header) = self.client_ip_header.as_ref().filter(|_| self.trusts(client)) {
-            let line = source.values(header).next_back();
-            client =
-                line.and_then(|line| parse_address(line.rsplit(',').next()?)).unwrap_or(client);
-        }
-        Ok(Some(client))
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -125,6 +78,7 @@ mod tests {
             ("[::FFFF:c000:201]:80", "192.0.2.1"),
             ("[2001:db8::1]", "2001:db8::1"),
             ("fe80::1%eth0", "fe80::1"),
+            ("2001:db8::1:46532", "2001:db8::1"),
         ] {
             assert_eq!(parse_address(spelling), plain.parse().ok(), "{spelling}");
         }

@@ -4,20 +4,26 @@
 //! reads are extracted.
 
 pub(crate) mod address;
+pub(crate) mod fields;
 #[cfg(feature = "jwt")]
 pub(crate) mod jwt;
+pub(crate) mod names;
 pub(crate) mod owners;
 pub(crate) mod path;
+mod proxies;
 mod resolve;
 pub(crate) mod table;
 pub(crate) mod value;
 
 use std::{borrow::Cow, net::IpAddr, ops::Range, sync::Arc};
 
+use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use super::matching::{AnyOf, Pattern};
-use address::Trust;
+use proxies::Trust;
+#[cfg(feature = "jwt")]
+pub(crate) use resolve::lines_with_tokens;
 use table::Table;
 use value::{Form, Value};
 
@@ -35,8 +41,7 @@ pub(crate) trait Source {
         false
     }
 
-    /// Whether the door will say how the request ends.
-    fn hears_end(&self) -> bool;
+    fn completion(&self) -> Completion;
 
     /// Whether the caller wants a ticket, to give the real cost with.
     fn settles(&self) -> bool {
@@ -47,6 +52,18 @@ pub(crate) trait Source {
     fn only(&self) -> Option<&str> {
         None
     }
+}
+
+/// How the limits will learn that a request has ended.
+#[derive(Clone, Copy, PartialEq)]
+#[cfg_attr(not(feature = "http"), allow(dead_code))]
+pub(crate) enum Completion {
+    /// A gateway asked, and it never says.
+    Never,
+    /// The frontend runs the request itself.
+    Observed,
+    /// The caller gets a ticket, which it may hand out and never finish.
+    ByTicket,
 }
 
 /// The other end of the connection a request came in on.
@@ -73,6 +90,8 @@ pub(crate) struct Attributes {
     #[cfg(feature = "jwt")]
     pub(crate) verifier: Option<Arc<jwt::Verifier>>,
     pub(crate) tenancy: Option<owners::Tenancy>,
+    /// The policy's `secret` and `public`, by the attribute's name.
+    pub(crate) declared: HashMap<String, Secrecy>,
 }
 
 #[derive(Clone)]
@@ -80,7 +99,22 @@ pub(crate) struct Attribute {
     pub(crate) name: String,
     pub(crate) form: Form,
     pub(crate) derivation: Derivation,
-    pub(crate) is_secret: bool,
+    pub(crate) secrecy: Secrecy,
+    /// A client presents it to say who it is. This decides limits, so `secret` and `public` leave it alone.
+    pub(crate) is_credential: bool,
+    /// It comes from a credential that has to be verified or found in a table first.
+    pub(crate) may_be_rejected: bool,
+    /// It is the client's address, or comes from a credential that was accepted. A client cannot invent one.
+    pub(crate) identifies_client: bool,
+}
+
+/// How much of an attribute's values the logs and the dashboard may show.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Secrecy {
+    Secret,
+    Public,
+    /// A value is shown unless it looks like a generated credential.
+    Unknown,
 }
 
 /// Where a value comes from when the door gives none under the attribute's own name.
@@ -92,6 +126,7 @@ pub(crate) enum Derivation {
     ClientAddress,
     Query(String),
     Cookie(String),
+    Bearer,
     #[cfg_attr(not(feature = "jwt"), allow(dead_code))]
     Claim(String),
     Defined {
@@ -131,6 +166,8 @@ pub(crate) struct View<'a> {
     path: Option<PathReading<'a>>,
     /// The positions of other namespaces' attributes, which `values` leaves out.
     gap: Range<usize>,
+    /// The positions of the attributes that are absent because a credential was not accepted.
+    rejected: Vec<usize>,
 }
 
 pub(crate) type Views<'a> = SmallVec<[View<'a>; 1]>;
@@ -169,6 +206,24 @@ impl<'a> View<'a> {
     #[inline(always)]
     fn push_text(&mut self, text: &'a str) {
         self.values.push(Some(Value::Text(Cow::Borrowed(text)).into()));
+    }
+
+    pub(crate) fn has_rejected_credential(&self) -> bool {
+        !self.rejected.is_empty()
+    }
+
+    pub(crate) fn is_rejected(&self, read: &Read) -> bool {
+        self.rejected.contains(&read.position)
+    }
+
+    /// Treats an attribute as if its credential had been rejected.
+    pub(crate) fn reject(&mut self, read: &Read) {
+        self.rejected.push(read.position);
+    }
+
+    /// Notes that the attribute which is being worked out lacks an accepted credential.
+    fn reject_next(&mut self) {
+        self.rejected.push(self.values.len() + self.gap.len());
     }
 
     /// Whether the attribute was worked out for this request.
@@ -214,24 +269,59 @@ impl<'a> View<'a> {
 }
 
 impl Attributes {
-    /// Returns its position. A table's answer is an identity, and any other derived value is as secret as what it
-    /// may come from.
+    /// Returns its position.
     pub(crate) fn add(&mut self, name: &str, form: Form, derivation: Derivation) -> usize {
-        let is_secret = match &derivation {
-            Derivation::Defined { table: Some(_), .. } => false,
-            Derivation::Defined { from, .. }
-                if from.iter().any(|source| self.is_secret(source.position)) =>
-            {
-                true
-            }
-            _ => crate::secrecy::is_secret_name(name),
+        let is_credential = crate::secrecy::is_secret_name(name);
+        let is_claim = matches!(derivation, Derivation::Claim(_));
+        let mut attribute = Attribute {
+            name: name.to_owned(),
+            form,
+            secrecy: if is_credential { Secrecy::Secret } else { Secrecy::Unknown },
+            is_credential,
+            may_be_rejected: is_claim || matches!(derivation, Derivation::Bearer),
+            identifies_client: is_claim || ["ip", "remote_address"].contains(&name),
+            derivation,
         };
-        self.list.push(Attribute { name: name.to_owned(), form, derivation, is_secret });
+        if let Derivation::Defined { from, table, default } = &attribute.derivation {
+            let sources = || from.iter().map(|source| &self.list[source.position]);
+            let checks_credentials = table.is_some() && sources().any(|one| one.is_credential);
+            attribute.may_be_rejected = default.is_none()
+                && (checks_credentials || sources().any(|one| one.may_be_rejected));
+            attribute.identifies_client =
+                checks_credentials || sources().all(|one| one.identifies_client);
+            if table.is_some() {
+                // A table's answer is an identity, whatever was looked up.
+                (attribute.secrecy, attribute.is_credential) = (Secrecy::Unknown, false);
+            } else {
+                attribute.is_credential |= sources().any(|one| one.is_credential);
+                if sources().any(|one| one.secrecy == Secrecy::Secret) {
+                    attribute.secrecy = Secrecy::Secret;
+                }
+            }
+        }
+        attribute.secrecy = self.declared.get(name).copied().unwrap_or(attribute.secrecy);
+        self.list.push(attribute);
         self.list.len() - 1
     }
 
-    pub(crate) fn is_secret(&self, position: usize) -> bool {
-        self.list[position].is_secret
+    /// Whether an attribute of this name is hidden, even if the policy does not read it.
+    pub(crate) fn hides(&self, name: &str) -> bool {
+        match self.declared.get(name) {
+            Some(secrecy) => *secrecy == Secrecy::Secret,
+            None => crate::secrecy::is_secret_name(name),
+        }
+    }
+
+    pub(crate) fn of(&self, read: &Read) -> &Attribute {
+        &self.list[read.position]
+    }
+
+    /// The client's address, whether or not the policy reads `ip`.
+    pub(crate) fn client_address(&self, source: &impl Source) -> Option<IpAddr> {
+        match source.values("ip").next() {
+            Some(given) => address::parse_address(&given),
+            None => self.trust.client(source).ok()?,
+        }
     }
 
     pub(crate) fn name(&self, read: &Read) -> &str {

@@ -2,8 +2,9 @@
 
 use std::borrow::Cow;
 
-use percent_encoding::percent_decode_str;
 use smallvec::{SmallVec, smallvec};
+
+use super::fields::percent_decode;
 
 /// Splits a request target into its path and its query.
 pub(crate) fn split_target(target: &str) -> (&str, &str) {
@@ -26,8 +27,7 @@ pub(crate) fn readings(path: &str) -> SmallVec<[Cow<'_, str>; 1]> {
     if let Some(plain) = already_plain(path) {
         return smallvec![Cow::Borrowed(plain)];
     }
-    let segments: Vec<_> =
-        path.split('/').map(|segment| percent_decode_str(segment).decode_utf8_lossy()).collect();
+    let segments: Vec<_> = path.split('/').map(percent_decode).collect();
     let slash_splits: Vec<&str> = segments.iter().flat_map(|segment| segment.split('/')).collect();
     let escaped: Vec<String> = segments.iter().map(|segment| segment.replace('/', "%2F")).collect();
     let slash_stays: Vec<&str> = escaped.iter().map(String::as_str).collect();
@@ -63,7 +63,7 @@ pub(crate) fn exact(target: &str) -> Cow<'_, str> {
     if already_plain(path).is_some() {
         return path.into();
     }
-    let (normal, decoded) = (normalise(path), percent_decode_str(path).decode_utf8_lossy());
+    let (normal, decoded) = (normalise(path), percent_decode(path));
     let is_folder = ["/", "/.", "/.."].iter().any(|end| decoded.ends_with(end));
     if is_folder && normal != "/" { normal + "/" } else { normal }
 }

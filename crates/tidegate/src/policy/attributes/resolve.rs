@@ -6,7 +6,9 @@ use smallvec::SmallVec;
 use tidegate_core::Micros;
 
 use super::{
-    Attribute, Attributes, Derivation, Found, PathReading, Read, Source, View, Views, path,
+    Attribute, Attributes, Derivation, Found, PathReading, Read, Source, View, Views,
+    fields::{self, Fields},
+    path,
     table::Table,
     value::{Form, Value, fold_case},
 };
@@ -21,19 +23,16 @@ impl Attributes {
         now: Micros,
         views: &mut Views<'a>,
     ) -> Result<(), RequestError> {
-        for takes_last in [false, true] {
-            let mut resolver = Resolver {
-                attributes: self,
-                source,
-                now,
-                takes_last,
-                saw_repeat: false,
-                #[cfg(feature = "jwt")]
-                claims: None,
-            };
-            if takes_last {
-                views.push(View::default());
-            }
+        let mut resolver = Resolver {
+            attributes: self,
+            source,
+            now,
+            pass: 0,
+            passes: 1,
+            #[cfg(feature = "jwt")]
+            tokens: None,
+        };
+        loop {
             let target = if self.reads_path { resolver.given("path") } else { None };
             let plain = if let Some(Cow::Borrowed(target)) = target {
                 path::as_it_stands(target)
@@ -49,11 +48,12 @@ impl Attributes {
                 }
                 (.., None) => {}
             }
-            if !resolver.saw_repeat {
-                break;
+            resolver.pass += 1;
+            if resolver.pass == resolver.passes {
+                return Ok(());
             }
+            views.push(View::default());
         }
-        Ok(())
     }
 }
 
@@ -62,20 +62,35 @@ struct Resolver<'a, S> {
     source: &'a S,
     #[cfg_attr(not(feature = "jwt"), allow(dead_code))]
     now: Micros,
-    takes_last: bool,
-    saw_repeat: bool,
-    /// Verified at most once.
+    /// The first pass takes the first of repeated values, and later passes take the last. Each
+    /// takes the next valid token.
+    pass: usize,
+    /// How many passes are needed, as far as is known yet.
+    passes: usize,
+    /// The tokens are verified once, when a claim is first needed.
     #[cfg(feature = "jwt")]
-    claims: Option<Option<std::sync::Arc<super::jwt::Claims>>>,
+    tokens: Option<Tokens>,
+}
+
+#[cfg(feature = "jwt")]
+struct Tokens {
+    were_presented: bool,
+    valid: super::jwt::Verified,
 }
 
 impl<'a, S: Source> Resolver<'a, S> {
     #[inline(always)]
     fn pick(&mut self, mut values: impl Iterator<Item = Cow<'a, str>>) -> Option<Cow<'a, str>> {
-        let first = values.next()?;
-        let last = values.last().filter(|last| *last != first);
-        self.saw_repeat |= last.is_some();
-        Some(last.filter(|_| self.takes_last).unwrap_or(first)).filter(|text| !text.is_empty())
+        let mut value = values.next()?;
+        if let Some(last) = values.last()
+            && last != value
+        {
+            self.passes = self.passes.max(2);
+            if self.pass > 0 {
+                value = last;
+            }
+        }
+        if value.is_empty() { None } else { Some(value) }
     }
 
     #[inline(always)]
@@ -154,7 +169,7 @@ impl<'a, S: Source> Resolver<'a, S> {
                     view.values.push(Some(value.into()));
                 }
                 (None, ..) => {
-                    let found = self.derive(&attribute.derivation, view)?;
+                    let found = self.derive(attribute, view)?;
                     view.values.push(found);
                 }
             }
@@ -164,10 +179,10 @@ impl<'a, S: Source> Resolver<'a, S> {
 
     fn derive(
         &mut self,
-        derivation: &'a Derivation,
-        view: &View<'a>,
+        attribute: &'a Attribute,
+        view: &mut View<'a>,
     ) -> Result<Option<Found<'a>>, RequestError> {
-        let value = match derivation {
+        let value = match &attribute.derivation {
             Derivation::Nowhere | Derivation::Owner => None,
             Derivation::Holds(any) => any.find(view).and_then(|_| Value::text("true")),
             Derivation::Path => view.path.as_ref().map(|path| Value::Text(path.folded.clone())),
@@ -178,60 +193,123 @@ impl<'a, S: Source> Resolver<'a, S> {
                 })
             }),
             Derivation::ClientAddress => self.attributes.trust.client(self.source)?.map(Value::Ip),
-            Derivation::Query(name) => self.field("path", name, query_fields),
-            Derivation::Cookie(name) => self.field("header.cookie", name, cookies),
-            Derivation::Claim(claim) => self.claim(claim),
+            Derivation::Query(name) => self.field("path", name, fields::query),
+            Derivation::Cookie(name) => self.field("header.cookie", name, fields::cookies),
+            Derivation::Bearer => {
+                let token = self.field(AUTHORIZATION, "Bearer", fields::credentials);
+                if token.is_none() && self.source.values(AUTHORIZATION).any(|line| !line.is_empty())
+                {
+                    view.reject_next();
+                }
+                token
+            }
+            Derivation::Claim(claim) => match self.claim(claim, view)? {
+                Some(Value::Text(text)) => attribute.form.value(text),
+                other => other,
+            },
             Derivation::Defined { from, table, default } => {
-                let found = first_present(self.attributes, view, from, table.as_deref());
-                return Ok(found.or_else(|| Value::text(default.as_deref()?).map(Found::from)));
+                let found = match table {
+                    Some(table) => look_up(self.attributes, view, from, table),
+                    None => first_present(self.attributes, view, from),
+                };
+                let found = found.or_else(|| Value::text(default.as_deref()?).map(Found::from));
+                let was_rejected = |source: &Read| {
+                    view.is_rejected(source)
+                        || self.attributes.of(source).is_credential && view.get(source).is_some()
+                };
+                if found.is_none() && from.iter().any(was_rejected) {
+                    view.reject_next();
+                }
+                return Ok(found);
             }
         };
         Ok(value.map(Found::from))
     }
 
-    /// One `name=value` field from within another attribute.
+    /// One field from within another attribute.
     fn field(&mut self, within: &str, name: &str, fields: Fields) -> Option<Value<'a>> {
-        let mut found = SmallVec::<[Cow<'a, str>; 2]>::new();
-        for text in self.source.values(within) {
-            match text {
-                Cow::Borrowed(text) => fields(text, name, &mut |value| found.push(value)),
-                Cow::Owned(text) => {
-                    fields(&text, name, &mut |value| found.push(value.into_owned().into()))
-                }
-            }
-        }
+        let found = fields_of(self.source, within, name, fields);
         self.pick(found.into_iter()).map(Value::Text)
     }
 
     #[cfg(feature = "jwt")]
-    fn claim(&mut self, claim: &str) -> Option<Value<'a>> {
-        let verifier = self.attributes.verifier.as_ref()?;
-        if self.claims.is_none() {
-            let authorization = self.given("header.authorization");
-            self.claims = Some(authorization.and_then(|header| verifier.claims(&header, self.now)));
+    fn claim(
+        &mut self,
+        claim: &str,
+        view: &mut View<'a>,
+    ) -> Result<Option<Value<'a>>, RequestError> {
+        let Some(verifier) = &self.attributes.verifier else { return Ok(None) };
+        let tokens = match &self.tokens {
+            Some(tokens) => tokens,
+            None => {
+                let lines = lines_with_tokens(self.source);
+                let valid = verifier.verify_all(&lines, self.now)?;
+                self.passes = self.passes.max(valid.len());
+                self.tokens.insert(Tokens { were_presented: !lines.is_empty(), valid })
+            }
+        };
+        let claims = tokens.valid.get(self.pass).or(tokens.valid.last());
+        if claims.is_none() && tokens.were_presented {
+            view.reject_next();
         }
-        self.claims.as_ref()?.as_ref()?.get(claim)
+        Ok(claims.and_then(|claims| claims.get(claim)))
     }
 
     #[cfg(not(feature = "jwt"))]
-    fn claim(&mut self, _: &str) -> Option<Value<'a>> {
-        None
+    fn claim(&mut self, _: &str, _: &mut View<'a>) -> Result<Option<Value<'a>>, RequestError> {
+        Ok(None)
     }
 }
 
+const AUTHORIZATION: &str = "header.authorization";
+
+type Texts<'a> = SmallVec<[Cow<'a, str>; 2]>;
+
+fn fields_of<'a>(source: &'a impl Source, within: &str, name: &str, fields: Fields) -> Texts<'a> {
+    let mut found = Texts::new();
+    for text in source.values(within) {
+        match text {
+            Cow::Borrowed(text) => fields(text, name, &mut |value| found.push(value)),
+            Cow::Owned(text) => {
+                fields(&text, name, &mut |value| found.push(value.into_owned().into()))
+            }
+        }
+    }
+    found
+}
+
+/// Everywhere that verifiers look for a token by default.
+#[cfg(feature = "jwt")]
+pub(crate) fn lines_with_tokens(source: &impl Source) -> Texts<'_> {
+    let mut lines = fields_of(source, "path", "access_token", fields::query);
+    lines.insert_many(0, source.values(AUTHORIZATION).chain(source.values("query.access_token")));
+    lines.retain(|line| !line.is_empty());
+    lines
+}
+
+/// A table's answer is one identity, whichever source led to it.
 #[inline]
-fn first_present<'a>(
+fn look_up<'a>(
     attributes: &Attributes,
     view: &View<'a>,
     from: &[Read],
-    table: Option<&'a Table>,
+    table: &'a Table,
 ) -> Option<Found<'a>> {
+    for source in from {
+        let Some(found) = view.get(source) else { continue };
+        let answer = table.get(&found.value);
+        // A false credential in one place must not hide a real one in the next.
+        if answer.is_some() || !attributes.of(source).is_credential {
+            return Value::text(answer?).map(Found::from);
+        }
+    }
+    None
+}
+
+#[inline]
+fn first_present<'a>(attributes: &Attributes, view: &View<'a>, from: &[Read]) -> Option<Found<'a>> {
     let (nth, found) =
         from.iter().enumerate().find_map(|(nth, read)| Some((nth, view.get(read)?)))?;
-    if let Some(table) = table {
-        // A table's answer is one identity, whichever source led to it.
-        return Value::text(table.get(&found.value)?).map(Found::from);
-    }
     // By name and not by position, so that adding a source to the list refills no other's counters.
     let name = if nth == 0 { "" } else { attributes.name(&from[nth]) };
     let origin = name
@@ -242,22 +320,4 @@ fn first_present<'a>(
         None => found.into_owned().value.into_owned(),
     };
     Some(Found { value, origin })
-}
-
-/// Reports the value of each field of that name in the text.
-type Fields = for<'t> fn(&'t str, &str, &mut dyn FnMut(Cow<'t, str>));
-
-fn query_fields<'t>(target: &'t str, name: &str, report: &mut dyn FnMut(Cow<'t, str>)) {
-    let fields = form_urlencoded::parse(path::split_target(target).1.as_bytes());
-    fields.filter(|(field, _)| field == name).for_each(|(_, value)| report(value));
-}
-
-/// Frameworks unquote and decode a cookie, so respelling one must not make it a new key.
-fn cookies<'t>(line: &'t str, name: &str, report: &mut dyn FnMut(Cow<'t, str>)) {
-    for (cookie, value) in line.split(';').filter_map(|pair| pair.split_once('=')) {
-        if cookie.trim() == name {
-            let value = value.trim().trim_matches('"');
-            report(percent_encoding::percent_decode_str(value).decode_utf8_lossy());
-        }
-    }
 }

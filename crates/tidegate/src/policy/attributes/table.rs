@@ -6,6 +6,7 @@ use foldhash::HashMap;
 
 use super::{
     address::{Networks, parse_network},
+    fields::after_scheme,
     value::{Form, Value},
 };
 
@@ -14,6 +15,8 @@ pub(crate) struct Table {
     by_text: HashMap<Box<str>, Box<str>>,
     by_network: Networks<Box<str>>,
     pub(crate) has_header: bool,
+    /// It is looked up by `Authorization`, so a row with a bare token stands for `Bearer TOKEN` too.
+    pub(crate) holds_bearer_tokens: bool,
 }
 
 /// The same key already maps to something else.
@@ -36,11 +39,22 @@ impl Table {
 
     #[inline]
     pub(crate) fn get(&self, key: &Value<'_>) -> Option<&str> {
-        match key {
+        let found = match key {
             Value::Ip(ip) => self.by_network.find(*ip),
-            _ => key.find_in_text(|text| self.by_text.get(text)),
+            _ => key.find_in_text(|text| self.by_text.get(text).or_else(|| self.by_token(text))),
+        };
+        found.map(|value| &**value)
+    }
+
+    #[expect(clippy::borrowed_box, reason = "it is what the map holds")]
+    fn by_token(&self, line: &str) -> Option<&Box<str>> {
+        if !self.holds_bearer_tokens {
+            return None;
         }
-        .map(|value| &**value)
+        let mut tokens = line.split(',').filter_map(|one| after_scheme(one, "Bearer"));
+        tokens.find_map(|token| {
+            self.by_text.get(token).or_else(|| self.by_text.get(&*format!("Bearer {token}")))
+        })
     }
 
     /// Reads two columns as a spreadsheet or a person saves them. `names` are the attribute

@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, fmt, net::IpAddr};
 
-use super::{address::parse_address, path};
+use super::{address::parse_address, fields::after_scheme, path};
 use crate::key::{self, Parts};
 
 /// An attribute's value. Never empty.
@@ -10,6 +10,8 @@ use crate::key::{self, Parts};
 pub(crate) enum Value<'a> {
     Text(Cow<'a, str>),
     Ip(IpAddr),
+    /// An OAuth scope. It is one text, and each of its words also matches alone.
+    Words(Cow<'a, str>),
     /// A JWT claim that is an array.
     #[cfg_attr(not(feature = "jwt"), allow(dead_code))]
     Members(Vec<String>),
@@ -23,6 +25,7 @@ impl<'a> Value<'a> {
     pub(crate) fn into_owned(self) -> Value<'static> {
         match self {
             Self::Text(text) => Value::Text(text.into_owned().into()),
+            Self::Words(text) => Value::Words(text.into_owned().into()),
             Self::Ip(ip) => Value::Ip(ip),
             Self::Members(members) => Value::Members(members),
         }
@@ -33,6 +36,7 @@ impl<'a> Value<'a> {
     pub(crate) fn find_in_text<T>(&self, mut find: impl FnMut(&str) -> Option<T>) -> Option<T> {
         match self {
             Self::Text(text) => find(text),
+            Self::Words(text) => find(text).or_else(|| text.split_whitespace().find_map(find)),
             Self::Ip(ip) => find(&ip.to_string()),
             Self::Members(members) => members.iter().find_map(|member| find(member)),
         }
@@ -41,7 +45,7 @@ impl<'a> Value<'a> {
     #[inline]
     pub(crate) fn write_key(&self, ipv6_prefix: u8, key: &mut Parts) {
         match self {
-            Self::Text(text) => key.push(text.as_bytes()),
+            Self::Text(text) | Self::Words(text) => key.push(text.as_bytes()),
             Self::Ip(ip) => key::with_address(*ip, ipv6_prefix, |bytes| key.push(bytes)),
             Self::Members(members) => {
                 // No text is empty, so an empty part marks the start of a list.
@@ -56,7 +60,7 @@ impl<'a> Value<'a> {
 impl fmt::Display for Value<'_> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Text(text) => write!(out, "{}", text.escape_debug()),
+            Self::Text(text) | Self::Words(text) => write!(out, "{}", text.escape_debug()),
             Self::Ip(ip) => ip.fmt(out),
             Self::Members(members) => write!(out, "{members:?}"),
         }
@@ -73,6 +77,9 @@ pub(crate) enum Form {
     Method,
     Host,
     Path,
+    /// The scheme `Bearer` may be in any letter case, with any spaces after it.
+    Authorization,
+    Words,
 }
 
 impl Form {
@@ -99,6 +106,7 @@ impl Form {
     pub(crate) fn value(self, text: Cow<'_, str>) -> Option<Value<'_>> {
         match self {
             Self::Ip => parse_address(&text).map(Value::Ip),
+            Self::Words => Some(Value::Words(text)),
             _ => Some(Value::Text(self.normalise(text))),
         }
     }
@@ -115,6 +123,12 @@ impl Form {
             Self::Path => {
                 fold_case(path::normalise(path::split_target(&text).0)).into_owned().into()
             }
+            Self::Authorization => match after_scheme(&text, "Bearer") {
+                Some(token) if text.strip_prefix("Bearer ") != Some(token) => {
+                    format!("Bearer {token}").into()
+                }
+                _ => text,
+            },
             _ => text,
         }
     }

@@ -1,6 +1,6 @@
 //! Resolves attribute names to positions, and builds the attributes a policy defines.
 
-use std::sync::Arc;
+use std::{borrow::Cow, sync::Arc};
 
 use foldhash::HashMap;
 
@@ -10,14 +10,16 @@ use crate::{
     policy::{
         PolicySpec,
         attributes::{
-            Attribute, Capture, Derivation, Read, address::parse_network, table::Table, value::Form,
+            Attribute, Capture, Derivation, Read,
+            address::parse_network,
+            names::{self, FAMILIES, RESERVED},
+            table::Table,
+            value::Form,
         },
         spec::{AttributeSpec, TextOr},
     },
 };
 
-const PLAIN: [&str; 4] = ["ip", "method", "host", "path"];
-const FAMILIES: [&str; 5] = ["header", "query", "cookie", "jwt", "path"];
 const MAX_TABLE_BYTES: u64 = 256 << 20;
 /// How long a chain of attributes derived from attributes may be.
 const MAX_DEPTH: usize = 32;
@@ -48,6 +50,26 @@ impl<'a> Names<'a> {
             from_callers: Vec::new(),
         }
     }
+
+    /// The name that was meant, if this is a built-in or defined one in another letter case.
+    pub(super) fn canonical<'n>(&self, written: &'n str) -> Cow<'n, str> {
+        let written = written.trim();
+        if self.defined.contains_key(written) {
+            return written.into();
+        }
+        let name = names::canonical(written.into());
+        let mut defined = definitions(self.spec).map(|(defined, _)| defined.as_str());
+        match defined.find(|defined| defined.eq_ignore_ascii_case(&name)) {
+            Some(defined) if !RESERVED.contains(&&*name) && !self.is_under_way(defined) => {
+                defined.to_owned().into()
+            }
+            _ => name,
+        }
+    }
+
+    fn is_under_way(&self, name: &str) -> bool {
+        self.under_way.iter().any(|outer| outer == name)
+    }
 }
 
 fn definitions(spec: &PolicySpec) -> impl Iterator<Item = &(At<String>, AttributeSpec)> {
@@ -60,7 +82,7 @@ fn family(name: &str) -> Option<(&str, &str)> {
 
 impl Compiler<'_> {
     pub(super) fn read(&mut self, written: &At<String>, scope: &Scope) -> Read {
-        let name = crate::request::canonical_name(written.trim().into());
+        let name = self.names.canonical(written);
         let position = match self.names.positions.get(&*name) {
             Some(&position) => position,
             None => {
@@ -92,8 +114,8 @@ impl Compiler<'_> {
                     from.iter().any(|source| varies[source.position])
                 }
                 Derivation::Claim(_) => false,
-                Derivation::ExactPath => true,
-                _ => PLAIN.contains(&name.as_str()) || family(name).is_some(),
+                Derivation::ExactPath | Derivation::Bearer => true,
+                _ => RESERVED.contains(&name.as_str()) || family(name).is_some(),
             });
         }
         varies[read.position]
@@ -103,7 +125,7 @@ impl Compiler<'_> {
     pub(super) fn check_unread_attributes(&mut self) -> Vec<Attribute> {
         let (read, from_callers) = (self.attributes.list.len(), self.names.from_callers.len());
         for (name, _) in definitions(self.names.spec) {
-            if PLAIN.contains(&name.as_str()) || family(name).is_some() {
+            if RESERVED.contains(&name.as_str()) || family(name).is_some() {
                 let problem = name.problem(format!("`{}` is a built-in attribute", name.value));
                 self.problems.push(problem.fix("give yours another name"));
             }
@@ -134,6 +156,7 @@ impl Compiler<'_> {
                 self.attributes.reads_path = true;
                 (Form::Path, Derivation::Path)
             }
+            ("header.authorization", _) => (Form::Authorization, Derivation::Nowhere),
             ("", _) | (_, Some((_, ""))) => {
                 self.problems.push(
                     at.problem("the attribute has no name")
@@ -159,12 +182,14 @@ impl Compiler<'_> {
                         .push(warning.fix("add `jwt: {secret_env: ...}` or `jwt: {jwks: ...}`"));
                     self.names.from_callers.push(name.to_owned());
                 }
-                text(Derivation::Claim(claim.to_owned()))
+                let form = if ["scope", "scp"].contains(&claim) { Form::Words } else { Form::Text };
+                (form, Derivation::Claim(claim.to_owned()))
             }
             (_, Some(_)) => text(Derivation::Nowhere),
             (_, None) => match self.names.defined.get(name) {
                 Some(definition) => self.defined(at, name, definition),
                 None if name == "exact_path" => text(Derivation::ExactPath),
+                None if name == "bearer" => text(Derivation::Bearer),
                 None => {
                     self.left_to_callers(at, name);
                     text(Derivation::Nowhere)
@@ -198,10 +223,9 @@ impl Compiler<'_> {
                     .defined
                     .keys()
                     .copied()
-                    .filter(|other| !self.names.under_way.iter().any(|own| own == other));
-                let plain = PLAIN
-                    .into_iter()
-                    .filter(|plain| *plain != "ip" || name.eq_ignore_ascii_case("ip"));
+                    .filter(|other| !self.names.is_under_way(other));
+                // Any short name is close to `ip`.
+                let plain = RESERVED.into_iter().filter(|plain| *plain != "ip");
                 closest(name, plain.chain(others)).filter(|_| name != "cost").map(str::to_owned)
             }
         };
@@ -213,9 +237,7 @@ impl Compiler<'_> {
     }
 
     fn defined(&mut self, at: &At<String>, name: &str, spec: &AttributeSpec) -> (Form, Derivation) {
-        if self.names.under_way.iter().any(|outer| outer == name)
-            || self.names.under_way.len() == MAX_DEPTH
-        {
+        if self.names.is_under_way(name) || self.names.under_way.len() == MAX_DEPTH {
             let chain = self.names.under_way.join(" from ");
             let problem = at.problem(format!(
                 "attributes go round in a circle, or too deep: {chain} from {name}"
@@ -245,7 +267,9 @@ impl Compiler<'_> {
         headings.extend(spec.from.items.iter().map(|source| source.as_str()));
         let table = spec.table.as_ref().and_then(|table| {
             let table = self.table(table, source_form, &headings);
-            self.accept(table)
+            let mut table = self.accept(table)?;
+            table.holds_bearer_tokens = forms.contains(&Form::Authorization);
+            Some(table)
         });
         let form = match source_form {
             _ if spec.table.is_some() => Form::Text,

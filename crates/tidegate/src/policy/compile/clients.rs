@@ -81,9 +81,9 @@ impl Compiler<'_> {
         );
         if let Some(file) = spec.jwks.as_ref().filter(|jwks| !is_url(jwks)) {
             let jwks = self.read_beside(file, file, MAX_DOCUMENT_BYTES)?;
-            verifier
-                .set_jwks(&jwks)
-                .map_err(|error| file.problem(format!("{}: {error}", file.value)))?;
+            let in_file = |problem: String| file.problem(format!("{}: {problem}", file.value));
+            let unusable = verifier.set_jwks(&jwks).map_err(|error| in_file(error.to_string()))?;
+            self.warnings.extend(unusable.into_iter().map(in_file));
         }
         self.attributes.verifier = Some(verifier.into());
         Ok(())

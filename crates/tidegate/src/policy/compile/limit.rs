@@ -14,7 +14,7 @@ use crate::{
         attributes::Read,
         limit::{Cost, Fallback, Kind, Limit, Override, Tier},
         matching::{AnyOf, Index, Matcher},
-        spec::{FallbackSpec, LimitSpec, OverrideSpec},
+        spec::{FallbackSpec, LimitSpec, OnMissing, OverrideSpec},
     },
 };
 
@@ -93,14 +93,20 @@ impl Compiler<'_> {
             conditions.any(|condition| self.client_can_vary(&condition.read, &key));
 
         let sharing = self.accept(super::sharing::sharing(spec, kind, &tiers))?;
+        let on_missing = spec.on_missing.as_deref().copied().unwrap_or_default();
+        let key_parts = || key.iter().map(|read| self.attributes.of(read));
         Some(Limit {
+            counts_rejected_by_address: on_missing == OnMissing::Address
+                && key_parts().any(|part| part.may_be_rejected),
+            is_per_client: key_parts().any(|part| part.identifies_client),
+            preflight: if key.is_empty() { None } else { preflight_tier(kind, &tiers) },
             counts_each_tier: client_picks_tier && tiers.iter().any(|tier| tier.rule.is_bucket()),
             identity: self.identity(&spec.name, &key, kind, &tiers, sharing.shards),
             name: spec.name.to_string(),
             selects,
             except,
             key,
-            on_missing: spec.on_missing.as_deref().copied().unwrap_or_default(),
+            on_missing,
             cost,
             tiers,
             override_index: Index::new(overrides.iter().map(|tier| &tier.selects.matchers[..])),
@@ -253,6 +259,23 @@ fn own_tier(spec: &LimitSpec, written_rate: &At<Scalar>) -> Result<Tier, Problem
         Problem::new(span.unwrap_or(written_rate.span.clone()), error.problem).fix(error.fix)
     })?;
     Ok(Tier { quota, rule })
+}
+
+/// A bucket of five times the limit. A preflight has no credentials to show its client's tier, so the most
+/// generous one counts. For a concurrency limit, each permit stands for one request a second.
+fn preflight_tier(kind: Kind, tiers: &[Tier]) -> Option<Tier> {
+    const MULTIPLE: u64 = 5;
+    let Tier { quota, rule } = tiers.iter().max_by(|a, b| a.compare_generosity(b))?;
+    let burst = rule.most_at_once().saturating_mul(MULTIPLE);
+    let rate = match kind {
+        Kind::Rate => quota.rate.with_count(quota.rate.count().saturating_mul(MULTIPLE)),
+        _ => Quota::tally(burst, SECOND).rate,
+    };
+    let mut quota = Quota::new(rate);
+    quota.algorithm = Some(Algorithm::TokenBucket);
+    quota.burst = (burst > 0).then_some(burst);
+    // A limit too large to multiply bounds nothing in any case.
+    Some(Tier { rule: quota.rule().ok()?, quota })
 }
 
 impl Limit {

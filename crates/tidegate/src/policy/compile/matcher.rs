@@ -12,7 +12,7 @@ use crate::{
     document::{At, OneOrMany, Problem},
     policy::{
         PolicySpec,
-        attributes::{Capture, Derivation, Read, address::parse_network, value::Form},
+        attributes::{Attributes, Capture, Derivation, Read, address::parse_network, value::Form},
         matching::{AnyOf, Condition, Matcher, Pattern, Test, list_some},
         spec::{LimitSpec, MatcherSpec, RegexSpec, TextOr},
     },
@@ -40,8 +40,9 @@ impl Scope {
     }
 
     fn of<'a>(matchers: impl Iterator<Item = &'a At<MatcherSpec>>) -> Self {
-        let paths =
-            matchers.flat_map(|matcher| &matcher.0).filter(|(name, _)| name.value == "path");
+        let paths = matchers
+            .flat_map(|matcher| &matcher.0)
+            .filter(|(name, _)| name.trim().eq_ignore_ascii_case("path"));
         let capturing =
             paths.flat_map(|(_, values)| &values.items).filter_map(|value| match &value.value {
                 TextOr::Text(pattern) if pattern.contains('{') => Pattern::path(pattern).ok(),
@@ -64,10 +65,11 @@ impl Scope {
     /// One for each pattern, as a path may match several.
     pub(super) fn secret_captures(
         &self,
+        attributes: &Attributes,
         namespace: Option<&str>,
     ) -> Vec<(Option<String>, Capture)> {
         let secret =
-            self.0.values().filter(|capture| crate::secrecy::is_secret_name(&capture.name));
+            self.0.values().filter(|capture| attributes.hides(&format!("path.{}", capture.name)));
         let each = secret.flat_map(|capture| {
             capture.patterns.iter().map(|pattern| Capture {
                 name: capture.name.clone(),
@@ -111,8 +113,12 @@ impl Compiler<'_> {
     fn matcher(&mut self, spec: &At<MatcherSpec>, outer: &Scope) -> Matcher {
         let own = Scope::of([spec].into_iter());
         let condition = |(name, values): &(At<String>, OneOrMany<TextOr<RegexSpec>>)| {
-            let captures_itself =
-                name.strip_prefix("path.").and_then(|segment| own.capture(segment)).is_some();
+            let captures_itself = self
+                .names
+                .canonical(name)
+                .strip_prefix("path.")
+                .and_then(|segment| own.capture(segment))
+                .is_some();
             let read = self.read(name, if captures_itself { &own } else { outer });
             let form = self.form_of(&read);
             if values.items.is_empty() {
@@ -127,9 +133,9 @@ impl Compiler<'_> {
                 words.extend(self.accept(added));
             }
             self.check_is_in_table(&read, &test, name);
-            let is_secret = self.attributes.is_secret(read.position);
-            let cut = words.iter().map(|word| {
-                crate::secrecy::shown(word, is_secret && word != "present").into_owned()
+            let cut = words.iter().map(|word| match word.as_str() {
+                "present" => word.clone(),
+                _ => self.attributes.of(&read).shown(word).into_owned(),
             });
             let cut = format!("{} is {}", name.value, list_some(cut, " or "));
             let wording = format!("{} is {}", name.value, list_some(words.iter().cloned(), " or "));

@@ -2,6 +2,7 @@
 
 mod attributes;
 mod clients;
+mod disclosure;
 mod flight;
 mod limit;
 mod matcher;
@@ -51,6 +52,8 @@ struct Compiler<'a> {
 pub(super) fn compile(spec: &PolicySpec, document: &Document) -> Result<Policy, LoadError> {
     let mut compiler = Compiler::new(spec, document, Attributes::default());
     compiler.clients(spec);
+    compiler.secrecy(spec);
+    let cors_origins = compiler.cors_origins(spec);
     let deny = compiler.gate(spec.deny.as_ref());
     let allow = compiler.gate(spec.allow.as_ref());
     let owners = compiler.owners(spec);
@@ -84,11 +87,12 @@ pub(super) fn compile(spec: &PolicySpec, document: &Document) -> Result<Policy, 
             .descriptor_limits
             .as_ref()
             .map(|domains| domains.items.iter().map(|domain| domain.value.clone()).collect()),
+        secret_captures: names.anywhere.secret_captures(&attributes, None),
         attributes: attributes.into(),
+        cors_origins,
         deny: deny.into(),
         allow: allow.into(),
         secret_wordings,
-        secret_captures: names.anywhere.secret_captures(None),
         limits,
         owners: owners.map(Into::into),
         unread: unread.into(),

@@ -66,13 +66,16 @@ pub struct ResourceReport {
 
 impl Resource {
     /// The settings that only the server's own policy can have.
-    pub const SERVER_SETTINGS: [&str; 6] = [
+    pub const SERVER_SETTINGS: [&str; 9] = [
         "trusted_proxies",
         "client_ip_header",
         "ipv6_prefix",
         "jwt",
         "descriptor_limits",
         "namespaces",
+        "secret",
+        "public",
+        "cors_origins",
     ];
 
     /// Parses it. The rest is checked by [`Policy::with_resources`].
@@ -85,6 +88,9 @@ impl Resource {
             spec.jwt.as_ref().map(|at| &at.span),
             spec.descriptor_limits.as_ref().map(|list| &list.span),
             spec.namespaces.as_ref().map(|at| &at.span),
+            spec.secret.as_ref().map(|list| &list.span),
+            spec.public.as_ref().map(|list| &list.span),
+            spec.cors_origins.as_ref().map(|list| &list.span),
         ];
         let misplaced =
             spans.into_iter().zip(Self::SERVER_SETTINGS).filter_map(|(span, setting)| {
@@ -300,7 +306,9 @@ impl Joined {
             });
         }
         self.policy.secret_wordings.extend(secret_wordings);
-        self.policy.secret_captures.extend(names.anywhere.secret_captures(Some(namespace)));
+        self.policy
+            .secret_captures
+            .extend(names.anywhere.secret_captures(&self.attributes, Some(namespace)));
         (prefix, document.text()).hash(&mut self.digest);
         Ok(())
     }

@@ -72,6 +72,13 @@ impl AnyOf {
         candidates.map(|&at| &self.matchers[at as usize]).find(holds)
     }
 
+    /// Whether one would hold if the request's rejected credential had been accepted, and had fitted it.
+    pub(crate) fn might_hold(&self, view: &View<'_>) -> bool {
+        let might =
+            |condition: &Condition| condition.holds(view) || view.is_rejected(&condition.read);
+        self.matchers.iter().any(|matcher| matcher.0.iter().all(might))
+    }
+
     /// For what works in the caller's favour: it must hold however the request is read.
     #[inline(always)]
     pub(crate) fn holds_for_all(&self, views: &[View<'_>]) -> bool {
@@ -83,10 +90,14 @@ impl Matcher {
     /// The first condition that does not hold.
     #[inline]
     pub(crate) fn failure(&self, view: &View<'_>) -> Option<&Condition> {
-        let holds = |Condition { read, test, .. }: &Condition| {
-            view.with(read, |found| test.passes(&found.value)) == Some(true)
-        };
-        self.0.iter().find(|condition| !holds(condition))
+        self.0.iter().find(|condition| !condition.holds(view))
+    }
+}
+
+impl Condition {
+    #[inline]
+    fn holds(&self, view: &View<'_>) -> bool {
+        view.with(&self.read, |found| self.test.passes(&found.value)) == Some(true)
     }
 }
 

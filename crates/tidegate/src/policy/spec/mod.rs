@@ -28,6 +28,12 @@ pub struct PolicySpec {
     pub(crate) jwt: Option<At<JwtSpec>>,
     /// Attributes of your own, derived from others.
     pub(crate) attributes: Option<Entries<AttributeSpec>>,
+    /// Attributes whose values the logs and the dashboard hide. By default that is every header, query parameter and cookie, and any name like `api_key`.
+    pub(crate) secret: Option<OneOrMany<String>>,
+    /// Attributes whose values the logs and the dashboard show whole.
+    pub(crate) public: Option<OneOrMany<String>>,
+    /// The sites whose pages may read a refusal of a request that they sent with cookies, such as `https://app.example.com`.
+    pub(crate) cors_origins: Option<OneOrMany<String>>,
     /// Requests that are refused with 403. Beats `allow`.
     pub(crate) deny: Option<OneOrMany<MatcherSpec>>,
     /// Requests that skip every limit.
@@ -102,7 +108,7 @@ pub(crate) struct LimitSpec {
     /// An attribute, or a list: one counter for each combination. Default: one shared counter.
     #[serde(default, deserialize_with = "even_if_blank")]
     pub(crate) key: Option<OneOrMany<String>>,
-    /// What happens when a key attribute is absent. Default: `skip`.
+    /// What happens when a key attribute is absent. Default: `address`.
     pub(crate) on_missing: Option<At<OnMissing>>,
     /// So many per period: `100/s`, `10/5min`, `10k/month`. `0/s` refuses everything, and `unlimited` nothing.
     #[schemars(with = "Option<String>")]
@@ -196,8 +202,10 @@ pub(crate) enum OnStoreError {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum OnMissing {
-    /// The limit does not apply.
+    /// A request whose credential was not accepted is counted by its address, unless another limit counts its client. Other requests skip the limit.
     #[default]
+    Address,
+    /// The limit does not apply.
     Skip,
     /// All such requests share one counter.
     Shared,

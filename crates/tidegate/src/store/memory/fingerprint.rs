@@ -27,6 +27,10 @@ impl Fingerprinter {
         Self([PolymurHash::from_u64x2_seed(a, b), PolymurHash::from_u64x2_seed(c, d)])
     }
 
+    pub(crate) fn random() -> Self {
+        Self::new(std::array::from_fn(|_| crate::random::number()))
+    }
+
     #[inline(always)]
     pub(crate) fn of(&self, key: &[u8]) -> Fingerprint {
         let (first, second) = (self.0[0].hash(key), self.0[1].hash(key));
@@ -56,10 +60,4 @@ impl Fingerprint {
     pub(super) fn from_bytes([order @ .., shard, check]: [u8; 10]) -> Self {
         Self::new(u64::from_le_bytes(order), shard, check)
     }
-}
-
-/// From the standard library's own secret keys.
-pub(crate) fn random_seed() -> [u64; 4] {
-    use std::hash::{BuildHasher, RandomState};
-    std::array::from_fn(|nth| RandomState::new().hash_one(nth))
 }

@@ -20,7 +20,7 @@ use smallvec::SmallVec;
 use tidegate_core::{Ask, Micros, Outcome, Rule};
 
 use budget::Budget;
-pub(crate) use fingerprint::{Fingerprint, Fingerprinter, random_seed};
+pub(crate) use fingerprint::{Fingerprint, Fingerprinter};
 use prefetch::Whereabouts;
 #[cfg(feature = "policy")]
 pub(crate) use records::Records;

@@ -17,7 +17,7 @@ impl Fixture {
         let mut quota = Quota::new(rate.parse().unwrap());
         quota.algorithm = Some(algorithm);
         let (store, rule) = MemoryStore::for_one_rule(max_memory, quota.rule().unwrap());
-        Self { store, rule, fingerprinter: Fingerprinter::new(super::random_seed()) }
+        Self { store, rule, fingerprinter: Fingerprinter::random() }
     }
 
     fn admits(&self, key: impl Key, now: Micros) -> bool {

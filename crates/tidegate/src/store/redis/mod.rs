@@ -20,7 +20,6 @@ mod upkeep;
 pub(crate) mod wire;
 
 use std::{
-    hash::{BuildHasher, RandomState},
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
@@ -125,7 +124,7 @@ impl RedisStore {
             router: Router::new(context.clone()),
             context,
             recall: Recall::default(),
-            node_id: format!("{:016x}", RandomState::new().hash_one(std::process::id())),
+            node_id: format!("{:016x}", crate::random::number()),
             nodes: 1.into(),
             controls_mark: Default::default(),
         });

@@ -1,9 +1,6 @@
 //! What operators do to a fleet: its controls, and deleting a counter.
 
-use std::{
-    collections::HashMap,
-    hash::{BuildHasher, RandomState},
-};
+use std::collections::HashMap;
 
 use redis::cmd;
 use tidegate_core::{Micros, SECOND};
@@ -36,8 +33,7 @@ impl RedisStore {
         changes: Vec<ControlChange>,
         now: Micros,
     ) -> Result<(), Undecided> {
-        let (mark, deadline) =
-            (RandomState::new().hash_one(now), self.deadline(Tag::default()).await?);
+        let (mark, deadline) = (crate::random::number(), self.deadline(Tag::default()).await?);
         let command = |key: &str| {
             let mut command = cmd("EVAL");
             command
@@ -77,6 +73,15 @@ impl RedisStore {
             );
         }
         Some(mark.is_some())
+    }
+
+    /// The secret that the whole fleet makes key ids with. If Redis has none, ours becomes it.
+    pub(crate) async fn share_secret(&self, ours: [u8; 32]) -> Option<[u8; 32]> {
+        let command = |key: &str| {
+            cmd("EVAL").arg(include_str!("script/secret.lua")).arg(1).arg(key).arg(&ours[..]).take()
+        };
+        let shared: Vec<u8> = self.on_key(Tag::default(), "secret".into(), command).await.ok()?;
+        shared.try_into().ok()
     }
 
     /// Another node that remembers it as exhausted finds out within a second.

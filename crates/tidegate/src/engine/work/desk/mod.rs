@@ -9,10 +9,9 @@ mod shared;
 
 use std::{
     collections::{BTreeSet, HashMap},
-    hash::{BuildHasher, RandomState},
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
 };
 
@@ -20,15 +19,13 @@ use parking_lot::Mutex;
 use tidegate_core::{Micros, SECOND};
 
 use super::{Ending, Ticket, live::NO_SAMPLE};
-use crate::{Engine, clock::micros};
+use crate::{Engine, clock::micros, secrecy::Secret};
 
 /// How long a ticket can be settled. Its permits lapse sooner, unless they are renewed.
 const LEAST_LIFE: Micros = 600 * SECOND;
 /// With no permit to say otherwise, a request that is not heard of for this long is no longer counted
 /// as in flight.
 const DEFAULT_HOLD: Micros = 60 * SECOND;
-/// Beyond this many, the one closest to its end is given up early.
-const MOST_TICKETS: usize = 500_000;
 
 /// Why a ticket was not finished or renewed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -42,17 +39,22 @@ pub enum TicketError {
     StoreFailed,
 }
 
-#[derive(Default)]
 pub(in crate::engine) struct Desk {
     book: Mutex<Book>,
-    secret: RandomState,
+    max_tickets: usize,
+    /// Lets a request find out without the lock.
+    is_full: AtomicBool,
+    secret: Secret,
     issued: AtomicU64,
 }
 
 #[derive(Default)]
 struct Book {
     entries: HashMap<u128, Entry>,
-    by_due: BTreeSet<(Micros, u128)>,
+    /// The tickets whose requests may still be running, by when they lapse.
+    running: BTreeSet<(Micros, u128)>,
+    /// The tickets that can only be settled, by when they are forgotten.
+    lapsed: BTreeSet<(Micros, u128)>,
     /// How many entries are waiting for word from another node.
     shared: usize,
 }
@@ -71,40 +73,63 @@ fn hold_of(ticket: &Ticket) -> Micros {
 }
 
 impl Book {
+    fn list_of(&mut self, entry: &Entry) -> &mut BTreeSet<(Micros, u128)> {
+        if entry.has_lapsed { &mut self.lapsed } else { &mut self.running }
+    }
+
+    /// The next ticket to lapse or be forgotten. Only a lapsed ticket makes way for new ones, because
+    /// giving up a running one would release its permits.
+    fn next_due(&self, now: Micros, max_tickets: usize) -> Option<u128> {
+        let is_over = self.entries.len() > max_tickets;
+        let running = self.running.first().filter(|(due, _)| *due <= now);
+        let lapsed = self.lapsed.first().filter(|(due, _)| *due <= now || is_over);
+        running.or(lapsed).map(|(_, number)| *number)
+    }
+
     fn insert(&mut self, number: u128, entry: Entry) {
-        self.by_due.insert((entry.due, number));
+        self.list_of(&entry).insert((entry.due, number));
         self.shared += usize::from(entry.is_shared);
         self.entries.insert(number, entry);
     }
 
     fn remove(&mut self, number: u128) -> Option<Entry> {
         let entry = self.entries.remove(&number)?;
-        self.by_due.remove(&(entry.due, number));
+        self.list_of(&entry).remove(&(entry.due, number));
         self.shared -= usize::from(entry.is_shared);
         Some(entry)
     }
 }
 
 impl Desk {
+    pub(in crate::engine) fn new(max_tickets: usize) -> Self {
+        Self {
+            book: Mutex::default(),
+            max_tickets,
+            is_full: false.into(),
+            secret: Secret(crate::random::bytes()),
+            issued: 0.into(),
+        }
+    }
+
     /// A number that nobody can guess.
     fn next_number(&self) -> u128 {
-        let nth = self.issued.fetch_add(1, Relaxed);
-        u128::from(self.secret.hash_one((nth, 0))) << 64
-            | u128::from(self.secret.hash_one((nth, 1)))
+        self.secret.number(&self.issued.fetch_add(1, Relaxed).to_le_bytes())
+    }
+
+    pub(in crate::engine) fn is_full(&self, now: Micros) -> bool {
+        if self.is_full.load(Relaxed) {
+            self.expire(now);
+        }
+        self.is_full.load(Relaxed)
     }
 
     pub(in crate::engine) fn expire(&self, now: Micros) {
         loop {
             let mut book = self.book.lock();
-            let first = book
-                .by_due
-                .first()
-                .filter(|(due, _)| *due <= now || book.entries.len() > MOST_TICKETS)
-                .copied();
-            let Some((number, entry)) =
-                first.and_then(|(_, number)| Some((number, book.remove(number)?)))
+            let due = book.next_due(now, self.max_tickets);
+            let Some((number, entry)) = due.and_then(|number| Some((number, book.remove(number)?)))
             else {
-                return;
+                return self.is_full.store(book.running.len() >= self.max_tickets, Relaxed);
             };
             // Its caller may just never finish tickets, so how long it took says nothing.
             entry
@@ -114,7 +139,7 @@ impl Desk {
                 .watches
                 .iter_mut()
                 .for_each(|watch| watch.leave_flight(NO_SAMPLE, now));
-            if !entry.has_lapsed && entry.due <= now {
+            if !entry.has_lapsed {
                 book.insert(
                     number,
                     Entry { due: entry.due + LEAST_LIFE, has_lapsed: true, ..entry },

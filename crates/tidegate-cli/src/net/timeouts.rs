@@ -1,7 +1,7 @@
-//! Closes a connection on which nothing moves in either direction.
+//! Closes a connection on which nothing moves in either direction, or whose client has stopped reading.
 
 use std::{
-    io::{self, IoSlice},
+    io,
     pin::Pin,
     task::{Context, Poll, ready},
     time::Duration,
@@ -9,31 +9,34 @@ use std::{
 
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
-    sync::OwnedSemaphorePermit,
     time::{Instant, Sleep, sleep},
 };
 
 /// The timeout is watched in this many steps, so that traffic never has to touch the timer.
 const STEPS: u32 = 8;
 
-/// Being below HTTP, it also covers a client that stops reading, and an upgraded connection.
-pub(crate) struct IdleTimeout<S> {
+/// Being below HTTP, it also covers an upgraded connection.
+pub(crate) struct Timeouts<S> {
     stream: S,
     timer: Pin<Box<Sleep>>,
     step: Duration,
     quiet_steps: u32,
-    _place: Option<OwnedSemaphorePermit>,
+    send_timeout: Duration,
+    /// It runs while a write is blocked.
+    send_timer: Option<Pin<Box<Sleep>>>,
 }
 
-impl<S> IdleTimeout<S> {
-    pub(crate) fn new(stream: S, timeout: Duration) -> Self {
-        let step = timeout / STEPS;
-        Self { stream, timer: Box::pin(sleep(step)), step, quiet_steps: 0, _place: None }
-    }
-
-    /// Keeps its place among a port's connections for as long as it is open, which an upgrade takes past HTTP.
-    pub(crate) fn holding(self, place: OwnedSemaphorePermit) -> Self {
-        Self { _place: Some(place), ..self }
+impl<S> Timeouts<S> {
+    pub(crate) fn new(stream: S, idle_timeout: Duration, send_timeout: Duration) -> Self {
+        let step = idle_timeout / STEPS;
+        Self {
+            stream,
+            timer: Box::pin(sleep(step)),
+            step,
+            quiet_steps: 0,
+            send_timeout,
+            send_timer: None,
+        }
     }
 
     fn watch<T>(
@@ -54,7 +57,7 @@ impl<S> IdleTimeout<S> {
     }
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for IdleTimeout<S> {
+impl<S: AsyncRead + Unpin> AsyncRead for Timeouts<S> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -65,31 +68,23 @@ impl<S: AsyncRead + Unpin> AsyncRead for IdleTimeout<S> {
     }
 }
 
-impl<S: AsyncWrite + Unpin> AsyncWrite for IdleTimeout<S> {
+impl<S: AsyncWrite + Unpin> AsyncWrite for Timeouts<S> {
     fn poll_write(
-        self: Pin<&mut Self>,
+        mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.poll_write_vectored(context, &[IoSlice::new(bytes)])
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        slices: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        let stream = Pin::new(&mut self.stream);
-        let result = match slices {
-            // `send` is a shorter way through the kernel than `writev`.
-            [only] => stream.poll_write(context, only),
-            _ => stream.poll_write_vectored(context, slices),
-        };
+        let result = Pin::new(&mut self.stream).poll_write(context, bytes);
+        if result.is_ready() {
+            self.send_timer = None;
+        } else {
+            let timeout = self.send_timeout;
+            let timer = self.send_timer.get_or_insert_with(|| Box::pin(sleep(timeout)));
+            if timer.as_mut().poll(context).is_ready() {
+                return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
+            }
+        }
         self.watch(context, result)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        self.stream.is_write_vectored()
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -108,11 +103,12 @@ mod tests {
     use super::*;
 
     const TIMEOUT: Duration = Duration::from_secs(80);
+    const SEND_TIMEOUT: Duration = Duration::from_secs(30);
 
     #[tokio::test(start_paused = true)]
     async fn traffic_one_way_keeps_it_open_and_silence_closes_it() {
         let (near, _far) = duplex(100);
-        let (mut reader, mut writer) = tokio::io::split(IdleTimeout::new(near, TIMEOUT));
+        let (mut reader, mut writer) = tokio::io::split(Timeouts::new(near, TIMEOUT, SEND_TIMEOUT));
         let start = Instant::now();
         let writing = async {
             for _ in 0..5 {
@@ -128,8 +124,9 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_peer_that_stops_reading_is_dropped() {
-        let (near, _far) = duplex(1);
-        let error = IdleTimeout::new(near, TIMEOUT).write_all(b"too much").await.unwrap_err();
-        assert_eq!(error.kind(), io::ErrorKind::TimedOut);
+        let ((near, _far), start) = (duplex(1), Instant::now());
+        let error =
+            Timeouts::new(near, TIMEOUT, SEND_TIMEOUT).write_all(b"too much").await.unwrap_err();
+        assert_eq!((error.kind(), start.elapsed()), (io::ErrorKind::TimedOut, SEND_TIMEOUT));
     }
 }
