@@ -23,19 +23,24 @@ pub fn is_secret_name(name: &str) -> bool {
 }
 
 fn is_secret_word(word: &str) -> bool {
-    const WHOLE_WORDS: [&str; 8] = ["key", "pass", "auth", "pin", "otp", "totp", "jwt", "sid"];
+    const WHOLE_WORDS: [&str; 5] = ["pin", "otp", "totp", "jwt", "sid"];
+    const ORDINARY_WORDS: [&str; 8] =
+        ["monkey", "keyword", "author", "authors", "authority", "passenger", "bypass", "compass"];
     const PARTS: [&str; 10] = [
-        "apikey",
+        "key",
+        "pass",
+        "auth",
         "token",
         "secret",
-        "passw",
-        "authorization",
         "session",
         "cookie",
         "credential",
         "bearer",
         "signature",
     ];
+    if ORDINARY_WORDS.contains(&word) {
+        return false;
+    }
     WHOLE_WORDS.contains(&word) || PARTS.iter().any(|part| word.contains(part))
 }
 
@@ -131,6 +136,10 @@ mod tests {
             "API_KEY",
             "entry.1",
             "path.pin",
+            "path.accesskey",
+            "passcode",
+            "oauth",
+            "api_keys",
             "bearer",
         ] {
             assert!(is_secret_name(name), "{name}");

@@ -13,7 +13,8 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
     let (policy, warnings) = args.policy.load()?;
-    write!(out, "{policy}")?;
+    // This runs in CI, whose logs many people can read.
+    write!(out, "{}", policy.without_secrets(&policy.to_string()))?;
     if !policy.caller_attributes().is_empty() {
         let names = policy.caller_attributes().join(", ");
         writeln!(out, "Only the JSON API, the library and Envoy's descriptors can give: {names}.")?;

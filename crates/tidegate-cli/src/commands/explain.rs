@@ -24,9 +24,14 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
     let (policy, _) = args.policy.load()?;
-    if let Some(keys) = policy.remote_keys().filter(|_| {
-        args.attributes.iter().any(|(name, _)| name.eq_ignore_ascii_case("header.authorization"))
-    }) {
+    let may_hold_token = |(name, value): &(String, String)| {
+        let name = name.to_ascii_lowercase();
+        ["header.authorization", "bearer", "query.access_token"].contains(&&*name)
+            || value.contains("access_token=")
+    };
+    if let Some(keys) = policy.remote_keys()
+        && args.attributes.iter().any(may_hold_token)
+    {
         crate::server::fetch_keys_once(keys)?;
     }
     let engine = Engine::new(policy)?;

@@ -4,8 +4,22 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// For connections and HTTP/2 streams, and so for every request that runs or waits.
 pub(crate) static TRAFFIC: Budget = Budget::unlimited();
+/// For the other ports, when a flood at the proxy has used up [`TRAFFIC`]. Envoy lets everything
+/// through if its calls fail.
+pub(crate) static RESERVE: Budget = Budget::unlimited();
+/// For the copies of uploads that are kept in case they have to be sent again.
+pub(crate) static RETRIES: Budget = Budget::unlimited();
 /// For the large bodies that the decision API has to gather whole.
 pub(crate) static BODIES: Budget = Budget::unlimited();
+
+/// Room for a new connection or stream.
+#[inline]
+pub(crate) fn admit_traffic(bytes: usize, may_use_reserve: bool) -> Option<Reservation> {
+    match TRAFFIC.admit(bytes) {
+        None if may_use_reserve => RESERVE.admit(bytes),
+        admitted => admitted,
+    }
+}
 
 pub(crate) struct Budget {
     used: AtomicUsize,
@@ -32,6 +46,12 @@ impl Budget {
     pub(crate) fn admit(&'static self, bytes: usize) -> Option<Reservation> {
         let has_room = self.take(bytes, self.limit.load(Relaxed) / 3 * 2);
         has_room.then(|| Reservation { budget: self, bytes })
+    }
+
+    /// Whether it will soon admit nothing more.
+    #[inline]
+    pub(crate) fn is_nearly_full(&self) -> bool {
+        self.used.load(Relaxed) > self.limit.load(Relaxed) / 5 * 3
     }
 
     /// Room whether the budget has it or not. The caller bounds how often it asks.

@@ -10,9 +10,10 @@ pub(crate) fn content_length(headers: &HeaderMap) -> Option<u64> {
 #[inline]
 pub(crate) fn has_unknown_transfer_coding(headers: &HeaderMap) -> bool {
     let lines = headers.get_all(header::TRANSFER_ENCODING).into_iter();
-    let mut codings = lines.flat_map(|line| line.as_bytes().split(|byte| *byte == b','));
-    let is_known = |coding: &[u8]| {
-        [&b""[..], b"chunked", b"identity"].iter().any(|known| coding.eq_ignore_ascii_case(known))
-    };
-    codings.any(|coding| !is_known(coding.trim_ascii()))
+    let codings = lines.flat_map(|line| line.as_bytes().split(|byte| *byte == b','));
+    let mut codings = codings
+        .map(<[u8]>::trim_ascii)
+        .filter(|coding| !coding.is_empty() && !coding.eq_ignore_ascii_case(b"identity"));
+    let Some(first) = codings.next() else { return false };
+    !first.eq_ignore_ascii_case(b"chunked") || codings.next().is_some()
 }

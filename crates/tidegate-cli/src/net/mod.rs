@@ -2,6 +2,7 @@
 
 mod body;
 mod budget;
+mod early_answer;
 mod framing;
 mod origin;
 mod proxy_protocol;
@@ -12,7 +13,7 @@ mod tls;
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 
 pub(crate) use body::{HttpError, IncomingBody, SEND_BUFFER_BYTES, STREAM_WINDOW, send_body};
-pub(crate) use budget::{BODIES, Reservation, TRAFFIC};
+pub(crate) use budget::{BODIES, RESERVE, RETRIES, Reservation, TRAFFIC, admit_traffic};
 pub(crate) use framing::{content_length, has_unknown_transfer_coding};
 pub(crate) use origin::{ConnectError, Origin, Protocols, STREAMS_PER_CONNECTION, Sender};
 pub(crate) use proxy_protocol::read_proxy_header;

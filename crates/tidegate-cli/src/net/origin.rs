@@ -26,7 +26,7 @@ use tokio::{
 use tokio_rustls::TlsConnector;
 use tower::ServiceExt;
 
-use super::{HttpError, SEND_BUFFER_BYTES, STREAM_WINDOW};
+use super::{HttpError, SEND_BUFFER_BYTES, STREAM_WINDOW, early_answer::EarlyAnswers};
 
 /// The least that the HTTP/2 standard asks a server to allow.
 pub(crate) const STREAMS_PER_CONNECTION: usize = 100;
@@ -213,6 +213,7 @@ impl Origin {
             let stream = self.open_socket().await?;
             stream.set_nodelay(true)?;
             SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE))?;
+            let stream = EarlyAnswers(stream);
             let Transport::Tls { name, any, http1_only } = &self.transport else {
                 return Ok(handshake(stream, wanted == Protocols::Http2).await?);
             };

@@ -10,6 +10,7 @@ use std::{
 };
 
 use bytes::{Buf, BytesMut};
+use futures_util::FutureExt;
 use socket2::SockRef;
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, Interest, ReadBuf},
@@ -203,6 +204,11 @@ impl SocketWatch {
                 sleep(PAUSE_WHILE_UNREAD).await;
             }
         }
+    }
+
+    pub(crate) fn has_stopped_sending(&self) -> bool {
+        let ready = self.0.ready(Interest::READABLE).now_or_never();
+        matches!(ready, Some(Ok(ready)) if ready.is_read_closed())
     }
 
     /// Waits until the connection is reset, as it is when we write to a client that has closed it.

@@ -36,6 +36,8 @@ impl<S: AsyncRead + AsyncWrite + Send + Unpin + 'static> Stream for S {}
 pub(crate) trait Protocol: Send + Sync + 'static {
     /// For the log.
     const NAME: &'static str;
+    /// False for a port that the public reaches, whose floods must leave memory for the others.
+    const MAY_USE_RESERVE: bool = true;
     /// What a connection over the limit is sent before it is closed.
     const WHEN_FULL: &'static str = "";
 

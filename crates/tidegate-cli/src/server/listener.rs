@@ -18,7 +18,7 @@ use tokio::{
 use super::{Lifecycle, Protocol, connection::Port};
 use crate::{
     doors::Seldom,
-    net::{CONNECTION_BYTES, ClientSocket, Reservation, TRAFFIC, linger},
+    net::{CONNECTION_BYTES, ClientSocket, Reservation, TRAFFIC, admit_traffic, linger},
 };
 
 const COMPLAIN_EVERY: Duration = Duration::from_secs(10);
@@ -116,7 +116,7 @@ impl<P: Protocol> Listener<P> {
         let Ok(place) = places.clone().try_acquire_owned() else {
             return Err(format!("it has {open} connections; see --max-connections"));
         };
-        match TRAFFIC.admit(CONNECTION_BYTES) {
+        match admit_traffic(CONNECTION_BYTES, P::MAY_USE_RESERVE) {
             Some(memory) => Ok((place, memory)),
             None if open < ALWAYS_ADMITTED => Ok((place, TRAFFIC.overdraw(ALWAYS_ADMITTED_BYTES))),
             None => {

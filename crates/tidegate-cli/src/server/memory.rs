@@ -2,7 +2,7 @@
 
 use bytesize::ByteSize;
 
-use crate::net::{BODIES, TRAFFIC};
+use crate::net::{BODIES, RESERVE, RETRIES, TRAFFIC};
 
 const MIB: usize = 1 << 20;
 /// The program, its threads and an ordinary policy.
@@ -46,6 +46,8 @@ impl MemoryArgs {
         }
         let left = left.max(whole / 8);
         TRAFFIC.set_limit(left / 10 * 6);
+        RESERVE.set_limit(left / 20);
+        RETRIES.set_limit(left / 20);
         BODIES.set_limit((left / 20).min(64 * MIB));
         engine.max_memory(counters).max_tickets((left / 5 / TICKET_BYTES).min(500_000))
     }

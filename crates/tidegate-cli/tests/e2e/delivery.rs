@@ -184,6 +184,48 @@ async fn a_transfer_coding_that_we_cannot_decode_is_never_passed_on_as_plain() {
     let mut wire = Wire::send(&server.proxy, &format!("POST / HTTP/1.1\nhost: a\n{coded}")).await;
     assert!(wire.read_until("\r\n").await.starts_with("HTTP/1.1 501"));
     assert_eq!(status(server.through_proxy("/")).await, 502);
+    assert_eq!(status(server.client.head(&server.proxy)).await, 200, "it has no body");
+    let twice = format!("POST / HTTP/1.1\nhost: a\n{}", coded.replace("gzip", "chunked"));
+    let answer = Wire::send(&server.proxy, &twice).await.read_until("\r\n").await;
+    assert!(answer.starts_with("HTTP/1.1 501"), "{answer}");
+}
+
+#[tokio::test]
+async fn a_backend_that_refuses_an_upload_without_reading_it_is_heard() {
+    let backend = scripted("HTTP/1.1 413 Too Large\r\ncontent-length: 0\r\n\r\n").await;
+    let server = Server::proxying(OPEN, &backend, "").await;
+    for _ in 0..20 {
+        assert_eq!(status(server.client.post(&server.proxy).body(vec![b'a'; 8 << 20])).await, 413);
+    }
+}
+
+#[tokio::test]
+async fn an_early_answer_to_http_10_ends_while_the_upload_is_unfinished() {
+    let server = Server::proxying("limits: [{name: l, rate: 0/s}]", "http://127.0.0.1:1", "").await;
+    let unfinished = "POST / HTTP/1.0\ncontent-length: 100\n\nhi";
+    let answer = Wire::send(&server.proxy, unfinished).await.read_until("the end").await;
+    assert!(answer.starts_with("HTTP/1.0 429"), "{answer}");
+}
+
+#[tokio::test]
+async fn an_http2_backend_that_answers_first_still_gets_the_whole_upload() {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let server =
+        Server::proxying(OPEN, &format!("h2c://{}", listener.local_addr().unwrap()), "").await;
+    let mut wire =
+        Wire::send(&server.proxy, "POST / HTTP/1.1\nhost: a\ncontent-length: 4\n\nab").await;
+    let mut connection = h2::server::handshake(listener.accept().await.unwrap().0).await.unwrap();
+    let (request, mut reply) = connection.accept().await.unwrap().unwrap();
+    tokio::spawn(async move { connection.accept().await });
+    reply.send_response(Response::new(()), true).unwrap();
+    assert!(wire.read_until("\r\n").await.starts_with("HTTP/1.1 200"));
+
+    wire.try_write(b"cd").await;
+    let (mut body, mut received) = (request.into_body(), Vec::new());
+    while let Some(data) = soon("the upload", body.data()).await {
+        received.extend(data.unwrap());
+    }
+    assert_eq!(received, b"abcd");
 }
 
 #[tokio::test]

@@ -32,6 +32,9 @@ async fn slow_connections_and_waiters_are_turned_away() {
         }
         server.logs("there is no memory for more").await;
         stays_within_its_memory(&server).await;
+        let health = Request::get("http://a/healthz").body(()).unwrap();
+        let (health, _) = http2(&server.api).await.send_request(health, true).unwrap();
+        assert_eq!(health.await.unwrap().status(), 200, "the other ports have a reserve");
 
         drop(wires);
         let is_served =
@@ -77,4 +80,21 @@ async fn unfinished_tickets_are_refused_and_none_is_given_up() {
     assert_eq!(ask(next..next + 1).await["status"], 503);
     assert_eq!(status(server.post("/v1/finish", json!({"ticket": first["ticket"]}))).await, 200);
     stays_within_its_memory(&server).await;
+}
+
+#[tokio::test]
+async fn idle_connections_make_way_for_new_clients() {
+    let backend = Backend::start().await;
+    let server = Server::proxying("limits: []", &backend.url, FLAGS).await;
+    let large = format!("GET / HTTP/1.1\nhost: a\nx-large: {}\n\n", "a".repeat(50_000));
+    let mut idle = Vec::new();
+    for _ in 0..300 {
+        let mut wire = Wire::send(&server.proxy, &large).await;
+        let answer = wire.read_until("\r\n\r\n").await;
+        assert!(answer.starts_with("HTTP/1.1 200"), "{answer}");
+        if !answer.contains("connection: close") {
+            idle.push(wire);
+        }
+    }
+    assert!(idle.len() < 300);
 }

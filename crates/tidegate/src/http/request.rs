@@ -111,6 +111,7 @@ impl Source for HttpRequest<'_> {
             let names =
                 [header::AUTHORIZATION, header::COOKIE, header::TRANSFER_ENCODING, header::UPGRADE];
             names.iter().any(|name| headers.contains_key(name))
+                || headers.keys().any(|name| name.as_str().ends_with("key"))
                 || headers.get(header::CONTENT_LENGTH).is_some_and(|length| length != "0")
         };
         headers.contains_key(header::ACCESS_CONTROL_REQUEST_METHOD)

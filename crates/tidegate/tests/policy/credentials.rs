@@ -123,3 +123,12 @@ fn an_operator_reaches_that_counter_by_the_address() {
         [429, 200, 200]
     );
 }
+
+#[test]
+fn a_key_as_it_is_shown_cut_short_is_not_taken_for_another_key() {
+    let (engine, _) = engine("limits: [{name: l, key: cookie.id, rate: 2/h}]");
+    let keys_of = |value: &str| engine.keys_of(&Request::new().with("cookie.id", value));
+    let key = keys_of("secret").unwrap().remove(0);
+    let error = keys_of(key.shown().strip_prefix("cookie.id=").unwrap()).unwrap_err();
+    assert!(error.to_string().contains("--key-id"), "{error}");
+}

@@ -44,12 +44,31 @@ fn each_address_gets_five_times_the_limit_apart_from_its_quota() {
 fn a_request_that_only_looks_like_one_is_charged() {
     let (engine, _) = engine("limits: [{name: l, key: ip, rate: 2/h}]");
     assert_eq!(preflights_that_pass(&engine, "192.0.2.1", &[("cookie", "a=1")]), 2);
+    assert_eq!(preflights_that_pass(&engine, "192.0.2.2", &[("x-api-key", "a")]), 2);
 }
 
 #[test]
 fn users_behind_an_unlisted_balancer_do_not_share_their_preflights() {
     let (engine, _) = engine("limits: [{name: l, key: header.x-user, rate: 2/h}]");
-    assert_eq!(preflights_that_pass(&engine, "10.0.0.1", &[("x-forwarded-for", "192.0.2.1")]), 100);
+    for client in ["192.0.2.1", "192.0.2.2"] {
+        assert_eq!(preflights_that_pass(&engine, "10.0.0.1", &[("x-forwarded-for", client)]), 10);
+    }
+    let passes = |nth: &u32| {
+        let forged = std::net::Ipv4Addr::from(0x0b00_0000 + nth).to_string();
+        status(&engine, "10.0.0.2", "OPTIONS /", &[("x-real-ip", &forged)]) == 200
+    };
+    assert!((0..20_000).filter(passes).count() <= 1_024 * 10);
+}
+
+#[test]
+fn a_reset_reaches_them() {
+    for key in ["ip", "bearer"] {
+        let (engine, _) = engine(&format!("limits: [{{name: l, key: {key}, rate: 2/h}}]"));
+        assert_eq!(preflights_that_pass(&engine, "192.0.2.1", &[]), 10);
+        let key = &engine.keys_of(&Request::new().with("ip", "192.0.2.1").only("l")).unwrap()[0];
+        pollster::block_on(engine.reset(key)).unwrap();
+        assert_eq!(preflights_that_pass(&engine, "192.0.2.1", &[]), 10);
+    }
 }
 
 #[test]

@@ -20,7 +20,7 @@ use crate::{
         api::Access,
         body::{BODY_TIMEOUT, Gathered, MAX_BODY_BYTES, Overflow},
     },
-    net::TRAFFIC,
+    net::admit_traffic,
     server::{Caller, Connection, Lifecycle, Protocol, Stream, accept_http2, stream_bytes},
 };
 
@@ -82,7 +82,8 @@ impl Grpc {
         mut reply: SendResponse<Bytes>,
         caller: Caller,
     ) {
-        let Some(_memory) = TRAFFIC.admit(stream_bytes(request.headers())) else {
+        let Some(_memory) = admit_traffic(stream_bytes(request.headers()), Self::MAY_USE_RESERVE)
+        else {
             let status = Status::resource_exhausted("there is no memory for more calls at once");
             return drop(reply.send_response(status.into_http::<()>(), true));
         };

@@ -10,15 +10,16 @@ use bytes::Bytes;
 use hyper::body::{Body, Frame, SizeHint};
 use parking_lot::Mutex;
 use tidegate::Ticket;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::pool::Lease;
 use crate::{
-    net::{HttpError, IncomingBody, Reservation, TRAFFIC},
+    net::{HttpError, IncomingBody, MAX_LINGER, RETRIES, Reservation},
     server::RequestBody,
 };
 
-/// Backends take at most a few megabytes of a stream before they say that they will not process it.
+/// The most of an upload that is kept for a retry. A backend that refuses a stream does so before this.
 const MAX_KEPT_BYTES: usize = 8 << 20;
 
 /// The client's body, on its way to the backend. Each try at sending it has a clone.
@@ -90,7 +91,7 @@ impl Upload {
         if let Some(mut progress) = self.0.as_ref().map(|progress| progress.lock())
             && !progress.has_begun
         {
-            progress.kept = Some(Kept { frames: Vec::new(), sent: 0, memory: TRAFFIC.empty() });
+            progress.kept = Some(Kept { frames: Vec::new(), sent: 0, memory: RETRIES.empty() });
         }
     }
 
@@ -162,11 +163,31 @@ impl Body for Upload {
 pub(crate) struct Download {
     body: IncomingBody,
     _connection: Lease,
+    /// The task that sends the request's body over HTTP/2. It is stopped if the response is abandoned.
+    uploading: Option<(AbortOnDropHandle<()>, Upload)>,
 }
 
 impl Download {
-    pub(super) fn new(body: IncomingBody, connection: Lease) -> Self {
-        Self { body, _connection: connection }
+    pub(super) fn new(
+        body: IncomingBody,
+        connection: Lease,
+        uploading: Option<(AbortOnDropHandle<()>, Upload)>,
+    ) -> Self {
+        Self { body, _connection: connection, uploading }
+    }
+}
+
+impl Drop for Download {
+    /// A backend may answer in full and then read on, so its upload continues for as long as it moves.
+    fn drop(&mut self) {
+        let Some((mut task, upload)) = self.uploading.take() else { return };
+        if task.is_finished() || !self.body.is_end_stream() {
+            return;
+        }
+        tokio::spawn(async move {
+            let is_moving = || upload.last_moved().is_some_and(|at| at.elapsed() < MAX_LINGER);
+            while timeout(MAX_LINGER, &mut task).await.is_err() && is_moving() {}
+        });
     }
 }
 

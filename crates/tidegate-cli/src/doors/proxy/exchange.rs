@@ -9,6 +9,7 @@ use std::{
 };
 
 use http::{Request, Response, StatusCode, request::Parts};
+use hyper::body::Body;
 use hyper::client::conn::http1;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
@@ -113,12 +114,16 @@ impl Exchange<'_> {
                 }
             };
             let failure = match self.within(settings.answer_timeout, trying).await? {
-                Ok(response) if has_unknown_transfer_coding(response.headers()) => {
+                Ok(response)
+                    if !response.body().is_end_stream()
+                        && has_unknown_transfer_coding(response.headers()) =>
+                {
                     return Err(SendError::UnknownCoding);
                 }
                 Ok(response) => {
-                    let lease = Lease::new(pool.clone(), connection, uploading);
-                    return Ok(response.map(|body| Download::new(body, lease)));
+                    let lease = Lease::new(pool.clone(), connection);
+                    let uploading = uploading.map(|task| (task, self.upload.clone()));
+                    return Ok(response.map(|body| Download::new(body, lease, uploading)));
                 }
                 Err(failure) => failure,
             };

@@ -48,6 +48,7 @@ pub(crate) struct Proxy {
 
 impl Door for Proxy {
     const NAME: &'static str = "the proxy";
+    const MAY_USE_RESERVE: bool = false;
     type Body = ResponseBody<Either<Download, Full<Bytes>>>;
 
     async fn answer(&self, request: Request<RequestBody>, caller: Caller) -> Response<Self::Body> {

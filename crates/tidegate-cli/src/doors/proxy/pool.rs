@@ -14,7 +14,6 @@ use bytes::Bytes;
 use hyper::client::conn::http1;
 use parking_lot::Mutex;
 use tokio::time::Instant;
-use tokio_util::task::AbortOnDropHandle;
 
 use super::bodies::Upload;
 use crate::net::{
@@ -51,7 +50,6 @@ pub(super) enum Connection {
 pub(super) struct Lease {
     connection: Option<Connection>,
     pool: Arc<Pool>,
-    _uploading: Option<AbortOnDropHandle<()>>,
 }
 
 /// False once the connection has failed, or the backend has sent GOAWAY.
@@ -110,12 +108,8 @@ impl Pool {
 }
 
 impl Lease {
-    pub(super) fn new(
-        pool: Arc<Pool>,
-        connection: Connection,
-        uploading: Option<AbortOnDropHandle<()>>,
-    ) -> Self {
-        Self { connection: Some(connection), pool, _uploading: uploading }
+    pub(super) fn new(pool: Arc<Pool>, connection: Connection) -> Self {
+        Self { connection: Some(connection), pool }
     }
 }
 

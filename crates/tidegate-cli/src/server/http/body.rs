@@ -6,7 +6,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{HeaderMap, Response, StatusCode, header};
+use http::{HeaderMap, Response, StatusCode, Version, header, request::Parts};
 use http_body_util::BodyExt;
 use hyper::body::{Body, Frame, SizeHint};
 
@@ -20,6 +20,9 @@ pub(crate) struct RequestBody {
     interim: Interim,
     /// The client sent `Expect: 100-continue`, and holds the body back until somebody reads it.
     is_held_back: bool,
+    /// The response may end only when the connection closes, which reading on would delay. The socket
+    /// discards the rest as it closes.
+    is_http_10: bool,
     memory: Option<Reservation>,
 }
 
@@ -32,12 +35,12 @@ impl RequestBody {
     #[inline]
     pub(super) fn new(
         body: IncomingBody,
-        headers: &HeaderMap,
+        head: &Parts,
         interim: Interim,
         memory: Option<Reservation>,
     ) -> Self {
-        let is_held_back = !body.is_end_stream() && expects_continue(headers);
-        Self { body, interim, is_held_back, memory }
+        let is_held_back = !body.is_end_stream() && expects_continue(&head.headers);
+        Self { body, interim, is_held_back, is_http_10: head.version == Version::HTTP_10, memory }
     }
 
     /// The way to send this request's client a response before the final one.
@@ -82,7 +85,7 @@ impl Body for RequestBody {
 impl Drop for RequestBody {
     #[inline]
     fn drop(&mut self) {
-        if self.body.is_end_stream() || self.is_held_back {
+        if self.body.is_end_stream() || self.is_held_back || self.is_http_10 {
             return;
         }
         let (mut body, memory) = (std::mem::take(&mut self.body), self.memory.take());

@@ -11,7 +11,7 @@ use hyper::body::Body;
 
 use super::{Door, Http, Interim, RequestBody};
 use crate::{
-    net::{IncomingBody, Reservation, STREAM_WINDOW, TRAFFIC, content_length, send_body},
+    net::{IncomingBody, Reservation, STREAM_WINDOW, admit_traffic, content_length, send_body},
     server::{Caller, Connection, Stream, accept_http2, stream_bytes},
 };
 
@@ -28,7 +28,7 @@ pub(super) async fn serve<D: Door>(
             () = drained.as_mut() => connection.graceful_shutdown(),
             accepted = connection.accept() => {
                 let Some(Ok((request, reply))) = accepted else { return };
-                match admit(request) {
+                match admit::<D>(request) {
                     Ok((request, memory)) => {
                         let stream = ServerStream { reply, memory, send_timeout };
                         drop(tokio::spawn(stream.answer(http.clone(), request, caller)));
@@ -41,20 +41,19 @@ pub(super) async fn serve<D: Door>(
 }
 
 /// Finds memory for a request, and for as much of its body as the client may send unasked.
-fn admit(request: Request<RecvStream>) -> Result<(Request<RequestBody>, Reservation), ()> {
+fn admit<D: Door>(request: Request<RecvStream>) -> Result<(Request<RequestBody>, Reservation), ()> {
     let (head, body) = request.into_parts();
-    let memory = TRAFFIC.admit(stream_bytes(&head.headers)).ok_or(())?;
+    let memory = admit_traffic(stream_bytes(&head.headers), D::MAY_USE_RESERVE).ok_or(())?;
     let mut for_body = None;
     if !body.is_end_stream() {
         let length = content_length(&head.headers).unwrap_or(u64::MAX).min(STREAM_WINDOW.into());
-        for_body = Some(TRAFFIC.admit(length as usize).ok_or(())?);
+        for_body = Some(admit_traffic(length as usize, D::MAY_USE_RESERVE).ok_or(())?);
     }
-    let body =
-        RequestBody::new(IncomingBody::Http2(body), &head.headers, Interim::default(), for_body);
+    let body = RequestBody::new(IncomingBody::Http2(body), &head, Interim::default(), for_body);
     Ok((Request::from_parts(head, body), memory))
 }
 
-/// It has no body, which a client could leave unread.
+/// No body is sent, because an unread one would hold memory.
 fn refuse(mut reply: SendResponse<Bytes>) {
     let mut refusal = Response::new(());
     *refusal.status_mut() = StatusCode::SERVICE_UNAVAILABLE;

@@ -30,6 +30,8 @@ pub(super) const LAST_REQUEST_GRACE: Duration = Duration::from_secs(1);
 pub(crate) trait Door: Send + Sync + 'static {
     /// For the log.
     const NAME: &'static str;
+    /// False for a port that the public reaches, whose floods must leave memory for the others.
+    const MAY_USE_RESERVE: bool = true;
     type Body: Body<Data = Bytes, Error: Into<Box<dyn Error + Send + Sync>>>
         + From<Bytes>
         + Send
@@ -56,6 +58,7 @@ impl<D> Http<D> {
 
 impl<D: Door> Protocol for Http<D> {
     const NAME: &'static str = D::NAME;
+    const MAY_USE_RESERVE: bool = D::MAY_USE_RESERVE;
     const WHEN_FULL: &'static str = concat!(
         "HTTP/1.1 503 Service Unavailable\r\nretry-after: 1\r\nconnection: close\r\ncontent-length: 22\r\n\r\n",
         "Too many connections.\n"

@@ -212,9 +212,9 @@ impl Stores {
                 tokio::time::sleep(EVERY).await;
                 let Some(stores) = stores.upgrade() else { return };
                 stores.fetch_controls().await;
-                // Once a minute is enough to keep the secret alive, and to put it back after a loss.
+                // This keeps the secret alive, and puts it back soon after a loss.
                 if let Some(redis) = &stores.redis
-                    && (!is_shared || turn.is_multiple_of(120))
+                    && (!is_shared || turn.is_multiple_of(4))
                 {
                     is_shared = ids.share(redis).await;
                 }

@@ -164,10 +164,13 @@ impl Loaded {
     }
 
     /// Every counter that a key has in a limit, in any tier.
-    pub(in crate::engine) fn counters_of(&self, position: u32, key: &[u8]) -> Vec<Planned> {
-        let (mut counters, mut key) = (Vec::new(), Parts(key.into()));
+    pub(in crate::engine) fn counters_of(&self, position: u32, own_key: &[u8]) -> Vec<Planned> {
+        let (mut counters, mut key) = (Vec::new(), Parts(own_key.into()));
         for tier in 0..self.policy.limits[position as usize].tiers.len() {
             self.each_counter(position, tier, &mut key, 0, |planned| counters.push(planned));
+        }
+        if self.policy.limits[position as usize].preflight.is_some() {
+            counters.push(self.preflight_counter(position, own_key));
         }
         counters
     }

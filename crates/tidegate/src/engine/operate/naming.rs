@@ -57,6 +57,12 @@ fn by_other_sources<'a>(
     from.iter().skip(1).filter(|_| is_given).map(renamed).collect()
 }
 
+/// Whether it ends as a key that is shown cut short does, in `…` and the start of its id.
+fn is_masked(value: &str) -> bool {
+    let id = value.rsplit_once('…').and_then(|(_, after)| after.get(..4));
+    id.is_some_and(|id| id.bytes().all(|digit| digit.is_ascii_hexdigit()))
+}
+
 impl Loaded {
     /// The counter of the rejected credentials from the `ip` that is given.
     fn key_by_address(
@@ -86,6 +92,11 @@ impl Engine {
     /// Naming one client must not reach a class of them. So a key that comes from a `default` is left out, and
     /// without `only`, so is one that comes from a table. If that leaves none, the error says what to name.
     pub fn keys_of(&self, request: &Request<'_>) -> Result<Vec<CounterKey>, ControlError> {
+        if let Some((name, _)) = request.attributes().find(|(_, value)| is_masked(value)) {
+            return Err(ControlError::Invalid(format!(
+                "that `{name}` is a hidden value, cut short; give all of it, or --limit and --key-id"
+            )));
+        }
         let (loaded, now) = self.stores.current();
         let policy = &loaded.policy;
         let positions = match request.only {

@@ -9,7 +9,7 @@ use super::{PAST_ANY_TIER, Plan, Planned, Role, Standing};
 use crate::{
     Policy, RequestError,
     engine::{Loaded, operate::tally::Event},
-    key::Parts,
+    key::{Parts, digest},
     policy::{
         attributes::{Source, View, value::Value},
         limit::{Cost, Limit},
@@ -71,10 +71,7 @@ impl Loaded {
         let address = attributes.client_address(source);
         if source.is_preflight() {
             plan.skipped.retain(|(_, why)| !matches!(why, Event::MissingKey));
-            // A policy that is keyed on users alone has no need of `trusted_proxies`. Counting a balancer's
-            // preflights together would then refuse all its users, and an attacker could skip these limits
-            // just as well with a plain request.
-            if address.is_none_or(|ip| attributes.trust.client_behind(source, ip).is_some()) {
+            if address.is_none() {
                 return Ok(());
             }
         }
@@ -111,6 +108,17 @@ impl Loaded {
         })
     }
 
+    /// The counter that a key's preflights have to themselves.
+    pub(in crate::engine) fn preflight_counter(&self, position: u32, key: &[u8]) -> Planned {
+        let mut key = Parts(key.into());
+        key.push_number(PAST_ANY_TIER + 3);
+        let cost = match self.policy.limits[position as usize].cost {
+            Cost::Fixed(cost) => cost,
+            _ => 1,
+        };
+        self.planned(position, 0, Role::Preflight, &key.0, cost)
+    }
+
     /// Charges the counter that a key's preflights have to themselves, and checks the key's ban. With no
     /// key, the counter is the address's.
     pub(super) fn plan_preflight(
@@ -129,11 +137,9 @@ impl Loaded {
         if limit.preflight.is_some() {
             let mut own = Parts(key.into());
             if key.is_empty() {
-                self.write_address(self.policy.attributes.client_address(source), &mut own);
+                self.write_preflight_address(source, &mut own);
             }
-            own.push_number(PAST_ANY_TIER + 3);
-            let cost = if let Cost::Fixed(cost) = limit.cost { cost } else { 1 };
-            add(self.planned(position, 0, Role::Preflight, &own.0, cost));
+            add(self.preflight_counter(position, &own.0));
         }
         if limit.ban.is_some() && !key.is_empty() {
             self.counters_of(position, key)
@@ -141,6 +147,22 @@ impl Loaded {
                 .filter(|one| one.role == Role::Ban)
                 .for_each(add);
             plan.is_work = true;
+        }
+    }
+
+    /// Behind a balancer that is not in `trusted_proxies`, every preflight has the balancer's address, and
+    /// one counter would refuse all its users. So the clients that it names are spread over many counters.
+    /// Their number is fixed, because any client can pose as such a balancer.
+    fn write_preflight_address(&self, source: &impl Source, key: &mut Parts) {
+        const COUNTERS_FOR_A_BALANCER: u128 = 1_024;
+        let attributes = &self.policy.attributes;
+        let address = attributes.client_address(source);
+        self.write_address(address, key);
+        if let Some(client) = address.and_then(|ip| attributes.trust.client_behind(source, ip)) {
+            let mut named = Parts::default();
+            self.write_address(Some(client), &mut named);
+            let counter = u128::from_be_bytes(digest(&named.0)) % COUNTERS_FOR_A_BALANCER;
+            key.push_number(counter as u64);
         }
     }
 

@@ -162,7 +162,8 @@ impl UnlistedProxy {
             tracing::warn!(
                 "requests from {peer} name many different clients, and all are counted as {peer}. If it is \
                  your balancer or CDN, list it in `trusted_proxies`, and name its header in \
-                 `client_ip_header` unless that is X-Forwarded-For"
+                 `client_ip_header` unless that is X-Forwarded-For. If you do not know the address, \
+                 it is a client that forges the header, and must not be trusted"
             );
         }
     }

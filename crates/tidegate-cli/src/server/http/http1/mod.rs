@@ -17,7 +17,7 @@ use tidegate::http::error_response;
 
 use super::{Door, Http, RequestBody, body::expects_continue};
 use crate::{
-    net::{IncomingBody, has_unknown_transfer_coding},
+    net::{IncomingBody, SocketWatch, TRAFFIC, has_unknown_transfer_coding},
     server::{Caller, Connection, HEAD_TIMEOUT, MAX_HEAD_BYTES, Stream},
 };
 use wire::{Exchange, Wire};
@@ -29,8 +29,8 @@ pub(super) async fn serve<D: Door>(
 ) {
     let exchange = Arc::<Exchange>::default();
     let service = service_fn(|request| {
-        let (http, exchange) = (&**http, &*exchange);
-        async move { Ok::<_, Infallible>(answer(http, exchange, request, caller).await) }
+        let (http, exchange, socket) = (&**http, &*exchange, &socket);
+        async move { Ok::<_, Infallible>(answer(http, exchange, socket, request, caller).await) }
     });
     let mut settings = Builder::new();
     settings
@@ -60,13 +60,14 @@ pub(super) async fn serve<D: Door>(
 async fn answer<D: Door>(
     http: &Http<D>,
     exchange: &Exchange,
+    socket: &SocketWatch,
     request: Request<Incoming>,
     caller: Caller,
 ) -> Response<D::Body> {
     let (head, body) = request.into_parts();
     let body = IncomingBody::Http1(body);
     let has_body = !hyper::body::Body::is_end_stream(&body);
-    let body = RequestBody::new(body, &head.headers, exchange.interim.clone(), None);
+    let body = RequestBody::new(body, &head, exchange.interim.clone(), None);
     if has_body && has_unknown_transfer_coding(&head.headers) {
         let message = "No transfer coding but `chunked` is supported. Use Content-Encoding.";
         return error_response(StatusCode::NOT_IMPLEMENTED, message).map(Into::into);
@@ -88,13 +89,18 @@ async fn answer<D: Door>(
         // The wire wakes this task when it has taken an interim response.
         poll_fn(|_| if exchange.end_waiting() { Poll::Ready(()) } else { Poll::Pending }).await;
     }
+    if has_body && socket.has_stopped_sending() {
+        exchange.stopped_before_response();
+    }
 
     let is_last = http.is_draining.load(Relaxed);
     if is_last {
         http.last_requests.fetch_add(1, Relaxed);
     }
     // After a refusal, nobody can tell whether the next bytes are the body or another request.
-    if is_last || may_hold_body_back && !response.status().is_success() {
+    let is_ambiguous = may_hold_body_back && !response.status().is_success();
+    // An idle connection keeps its buffers, and that memory is better spent on new clients.
+    if is_last || is_ambiguous || TRAFFIC.is_nearly_full() {
         let close = HeaderValue::from_static("close");
         response.headers_mut().entry(header::CONNECTION).or_insert(close);
     }

@@ -33,6 +33,7 @@ pub(super) struct Exchange {
     /// A request is waiting, and no part of its final response exists yet.
     is_waiting: AtomicBool,
     wants_probe: AtomicBool,
+    stopped_before_response: AtomicBool,
     has_written: AtomicBool,
     is_write_blocked: AtomicBool,
 }
@@ -52,11 +53,16 @@ impl Exchange {
         is_done
     }
 
+    /// While a body is unread, the end of the stream is noticed late, perhaps after the response began.
+    pub(super) fn stopped_before_response(&self) {
+        self.stopped_before_response.store(true, Relaxed);
+    }
+
     /// Ends when the client has gone, so that its request gives up its place and its permits.
     pub(super) async fn client_left(&self, socket: &SocketWatch) {
         socket.stopped_sending().await;
         let response_paused = async {
-            while !self.is_waiting.load(Relaxed) {
+            while !self.is_waiting.load(Relaxed) && !self.stopped_before_response.load(Relaxed) {
                 self.has_written.store(false, Relaxed);
                 tokio::time::sleep(PAUSE_AFTER_CLOSE).await;
                 let is_busy = [&self.has_written, &self.is_write_blocked, &self.is_waiting];
