@@ -20,7 +20,7 @@ static_resources:
                       domains: ["*"]
                       routes:
                         - {match: {prefix: /}, route: {cluster: app}}
-                      # One descriptor, with the attributes that the policy has at every other door.
+                      # One descriptor, with the attributes that the policy has at every other frontend.
                       # Add a line for each header that it reads. Without `skip_if_absent`, a request
                       # that lacks the header is not limited at all.
                       rate_limits:

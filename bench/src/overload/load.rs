@@ -19,7 +19,7 @@ use tokio::{
 };
 
 /// Users give up. It also bounds the connections that an unlimited backend piles up.
-pub(super) const PATIENCE: Duration = Duration::from_secs(1);
+pub(super) const TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A request that was served in time. Its latency counts from when it was due to be sent.
 pub(super) struct Answer {
@@ -36,7 +36,7 @@ pub(super) async fn offer(port: u16, per_second: f64, seconds: usize) -> Vec<Ans
             (start + Duration::from_secs_f64(f64::from(nth) / per_second), idle.clone());
         sleep_until(due).await;
         requests.spawn(async move {
-            let status = timeout(PATIENCE, send(port, idle)).await.ok()?.expect("an answer");
+            let status = timeout(TIMEOUT, send(port, idle)).await.ok()?.expect("an answer");
             assert!(matches!(status, StatusCode::OK | StatusCode::SERVICE_UNAVAILABLE), "{status}");
             status.is_success().then(|| Answer { at: start.elapsed(), latency: due.elapsed() })
         });

@@ -1,6 +1,6 @@
 //! The runs as two charts in one SVG.
 
-use super::{PHASE_SECONDS, Run, load::PATIENCE};
+use super::{PHASE_SECONDS, Run, load::TIMEOUT};
 
 const COLOURS: [&str; 4] = ["#999999", "#e69f00", "#cc79a7", "#0072b2"];
 const LEFT: f64 = 50.0;
@@ -20,10 +20,10 @@ pub(super) fn svg(runs: &[Run]) -> String {
 
     type Figure = fn((f64, Option<std::time::Duration>)) -> Option<f64>;
     let charts: [(_, _, f64, Figure); 2] = [
-        ("Requests served a second, within the client's patience", 60.0, 500.0, |(served, _)| {
+        ("Requests served a second, within the client's timeout", 60.0, 500.0, |(served, _)| {
             Some(served)
         }),
-        ("Their 99th percentile, in ms", 300.0, PATIENCE.as_millis() as f64 / 2.0, |(_, p99)| {
+        ("Their 99th percentile, in ms", 300.0, TIMEOUT.as_millis() as f64 / 2.0, |(_, p99)| {
             Some(p99?.as_secs_f64() * 1e3)
         }),
     ];

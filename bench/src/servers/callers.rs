@@ -1,4 +1,4 @@
-//! One call through each door, with its answer checked.
+//! One call through each frontend, with its answer checked.
 
 use std::{io::Write, sync::Arc};
 
@@ -20,7 +20,7 @@ const STREAMS_PER_CONNECTION: usize = 16;
 const PATH: &str = "/api/route-0/items";
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Door {
+pub(super) enum Frontend {
     Check,
     /// `/v1/check`, with this many requests in an array.
     Array(u64),
@@ -33,7 +33,7 @@ pub(super) enum Door {
 /// Where to send calls, and what to expect.
 #[derive(Clone)]
 pub(super) struct Target {
-    pub(super) door: Door,
+    pub(super) frontend: Frontend,
     pub(super) port: u16,
     /// `None` while either answer will do.
     pub(super) allows: Option<bool>,
@@ -58,12 +58,12 @@ enum Line {
 }
 
 impl Target {
-    pub(super) fn new(door: Door, port: u16) -> Self {
-        Self { door, port, allows: Some(true), tls: None, tokens: Arc::default() }
+    pub(super) fn new(frontend: Frontend, port: u16) -> Self {
+        Self { frontend, port, allows: Some(true), tls: None, tokens: Arc::default() }
     }
 
     pub(super) fn decisions_per_call(&self) -> u64 {
-        if let Door::Array(length) = self.door { length } else { 1 }
+        if let Frontend::Array(length) = self.frontend { length } else { 1 }
     }
 
     async fn socket(&self) -> TcpStream {
@@ -75,13 +75,13 @@ impl Target {
     pub(super) async fn callers(&self, count: usize) -> Vec<Caller> {
         let mut callers: Vec<Caller> = Vec::new();
         while callers.len() < count {
-            let line = match (self.door, callers.last().map(|last| &last.line), &self.tls) {
+            let line = match (self.frontend, callers.last().map(|last| &last.line), &self.tls) {
                 (_, Some(Line::Grpc(shared)), _)
                     if !callers.len().is_multiple_of(STREAMS_PER_CONNECTION) =>
                 {
                     Line::Grpc(shared.clone())
                 }
-                (Door::Grpc, ..) => {
+                (Frontend::Grpc, ..) => {
                     let (sender, driver) =
                         h2::client::handshake(self.socket().await).await.expect("HTTP/2");
                     tokio::spawn(driver);
@@ -102,22 +102,22 @@ impl Target {
     fn write_request(&self, keys: &mut Keys, out: &mut Vec<u8>) -> std::io::Result<()> {
         let mut check =
             || format!(r#"{{"attributes":{{"user":"{}","path":"{PATH}"}}}}"#, keys.next());
-        let (route, body) = match self.door {
-            Door::Check => ("/v1/check", check()),
-            Door::Array(length) => (
+        let (route, body) = match self.frontend {
+            Frontend::Check => ("/v1/check", check()),
+            Frontend::Array(length) => (
                 "/v1/check",
                 format!("[{}]", (0..length).map(|_| check()).collect::<Vec<_>>().join(",")),
             ),
-            Door::LimitadorCheck => (
+            Frontend::LimitadorCheck => (
                 "/check_and_report",
                 format!(
                     r#"{{"namespace":"api","delta":1,"values":{{"user":"{}","path":"{PATH}"}}}}"#,
                     keys.next()
                 ),
             ),
-            door => {
-                match door {
-                    Door::Auth => write!(
+            frontend => {
+                match frontend {
+                    Frontend::Auth => write!(
                         out,
                         "GET /v1/auth HTTP/1.1\r\nx-forwarded-uri: {PATH}\r\nx-forwarded-for: 192.0.2.1\r\n"
                     ),
@@ -180,11 +180,11 @@ fn read_response(bytes: &[u8], target: &Target) -> Option<bool> {
         .and_then(|header| str::from_utf8(header.value).ok()?.parse::<usize>().ok());
     let body = bytes.get(head..head + length.expect("a length"))?;
     assert!(matches!(response.code, Some(200 | 429)), "{}", bytes.escape_ascii());
-    if let Door::Array(length) = target.door {
+    if let Frontend::Array(length) = target.frontend {
         return Some(memchr::memmem::find_iter(body, br#""status":200"#).count() as u64 == length);
     }
     assert!(
-        target.door == Door::LimitadorCheck || header("ratelimit").is_some(),
+        target.frontend == Frontend::LimitadorCheck || header("ratelimit").is_some(),
         "no limit applied"
     );
     Some(response.code == Some(200))

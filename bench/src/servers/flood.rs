@@ -1,7 +1,7 @@
 //! Fifty million keys that are each seen once or twice, against a server with room for a small part of them.
 
 use super::{
-    callers::{Door, Target},
+    callers::{Frontend, Target},
     load::closed_loop,
     setup::{Server, policy},
 };
@@ -23,10 +23,10 @@ pub(super) fn run() {
             &backend,
             &format!("--max-memory {CAP_MIB}MiB"),
         );
-        let send = |door, keys: &Keys, calls, allows| {
+        let send = |frontend, keys: &Keys, calls, allows| {
             closed_loop(
                 &server.program,
-                &Target { allows: Some(allows), ..server.target(door) },
+                &Target { allows: Some(allows), ..server.target(frontend) },
                 keys.clone(),
                 calls,
             )
@@ -35,10 +35,10 @@ pub(super) fn run() {
             Keys::new(1_000, 0).padded_to(20).in_turn(),
             Keys::new(1_000, 0).padded_to(21).in_turn(),
         );
-        send(Door::Check, &abusers, 5_000, true);
-        let cost = send(Door::Array(ARRAY), &keys, hits * KEYS / ARRAY, true);
-        send(Door::Check, &abusers, 1_000, false);
-        send(Door::Check, &newcomers, 1_000, true);
+        send(Frontend::Check, &abusers, 5_000, true);
+        let cost = send(Frontend::Array(ARRAY), &keys, hits * KEYS / ARRAY, true);
+        send(Frontend::Check, &abusers, 1_000, false);
+        send(Frontend::Check, &newcomers, 1_000, true);
         let memory = peak_memory(server.program.id()).expect("Linux's /proc") >> 20;
         println!(
             "{algorithm:<14} the process held at most {memory} MiB, at {:.2} µs a decision. 1,000 exhausted keys stayed so, and 1,000 new ones got in",

@@ -19,7 +19,7 @@ use tidegate_testkit::Redis;
 use tokio_rustls::rustls::{ClientConfig, RootCertStore, crypto::aws_lc_rs::default_provider};
 
 use super::{
-    callers::{Door, Target},
+    callers::{Frontend, Target},
     load::closed_loop,
     setup::{Server, WINDOW, policy},
 };
@@ -27,12 +27,12 @@ use crate::measure::{Keys, median, numbers_for, print_row};
 
 const KEYS: u64 = 10_000;
 const CALLS: u64 = 15_000;
-const DOORS: [(&str, Door); 5] = [
-    ("check", Door::Check),
-    ("array", Door::Array(100)),
-    ("auth", Door::Auth),
-    ("proxy", Door::Proxy),
-    ("gRPC", Door::Grpc),
+const DOORS: [(&str, Frontend); 5] = [
+    ("check", Frontend::Check),
+    ("array", Frontend::Array(100)),
+    ("auth", Frontend::Auth),
+    ("proxy", Frontend::Proxy),
+    ("gRPC", Frontend::Grpc),
 ];
 
 /// After every key has been seen once.
@@ -50,7 +50,7 @@ fn cost(server: &Server, target: &Target, keys: &Keys) -> f64 {
 
 pub(super) fn run() {
     let (backend, redis) = (Server::backend(), Redis::start());
-    println!("Every door, algorithm and store: µs of the server's CPU time for each decision");
+    println!("Every frontend, algorithm and store: µs of the server's CPU time for each decision");
     println!("{:<32}{:>40}{:>40}", "", "allowed", "refused");
     println!("{:<32}{}", "", DOORS.map(|(name, _)| format!("{name:>8}")).concat().repeat(2));
     for store in ["memory", "Redis", "lease"] {
@@ -72,10 +72,10 @@ pub(super) fn run() {
                     &backend,
                     if store == "memory" { "" } else { &flags },
                 );
-                DOORS.map(|(_, door)| {
+                DOORS.map(|(_, frontend)| {
                     cost(
                         &server,
-                        &Target { allows: Some(allows), ..server.target(door) },
+                        &Target { allows: Some(allows), ..server.target(frontend) },
                         &Keys::new(KEYS, 0),
                     )
                 })
@@ -99,7 +99,7 @@ fn variations(backend: &Server) -> Vec<(&'static str, f64)> {
     let (usual, keys) = (policy(WINDOW), Keys::new(KEYS, 0));
     let start =
         |policy: &str, flags: &str| Server::tidegate(&[("policy.yaml", policy)], backend, flags);
-    let auth = |server: Server, keys: &Keys| cost(&server, &server.target(Door::Auth), keys);
+    let auth = |server: Server, keys: &Keys| cost(&server, &server.target(Frontend::Auth), keys);
     let with_routes = |count| {
         let route = |nth| {
             format!(
@@ -129,7 +129,7 @@ fn variations(backend: &Server) -> Vec<(&'static str, f64)> {
                 .with_root_certificates(roots)
                 .with_no_client_auth(),
         ));
-        cost(&server, &Target { tls, ..server.target(Door::Auth) }, &keys)
+        cost(&server, &Target { tls, ..server.target(Frontend::Auth) }, &keys)
     };
     let with_tokens = |users: u64| {
         let pair =
@@ -153,7 +153,7 @@ fn variations(backend: &Server) -> Vec<(&'static str, f64)> {
         };
         cost(
             &server,
-            &Target { tokens: (0..users).map(token).collect(), ..server.target(Door::Auth) },
+            &Target { tokens: (0..users).map(token).collect(), ..server.target(Frontend::Auth) },
             &Keys::new(users, 0),
         )
     };
@@ -171,9 +171,13 @@ fn variations(backend: &Server) -> Vec<(&'static str, f64)> {
                     std::thread::sleep(Duration::from_millis(250));
                 }
             });
-            let micros =
-                closed_loop(&server.program, &server.target(Door::Auth), keys.clone(), 20 * CALLS)
-                    .micros;
+            let micros = closed_loop(
+                &server.program,
+                &server.target(Frontend::Auth),
+                keys.clone(),
+                20 * CALLS,
+            )
+            .micros;
             is_done.store(true, Relaxed);
             micros
         })

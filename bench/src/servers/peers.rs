@@ -1,11 +1,11 @@
-//! Each door beside the program that people would otherwise run.
+//! Each frontend beside the program that people would otherwise run.
 
 use std::time::Duration;
 
 use tidegate_testkit::Redis;
 
 use super::{
-    callers::Door,
+    callers::Frontend,
     load::{closed_loop, open_loop},
     setup::{Server, WINDOW, policy},
 };
@@ -17,13 +17,14 @@ use crate::{
 const KEYS: u64 = 10_000;
 const DECISIONS: u64 = 60_000;
 
-fn cost(server: Option<&Server>, door: Door) -> impl FnMut() -> f64 {
+fn cost(server: Option<&Server>, frontend: Frontend) -> impl FnMut() -> f64 {
     let mut seed = 0;
     move || {
         seed += 1;
         let Some(server) = server else { return f64::NAN };
-        let calls = if let Door::Array(length) = door { 5 * DECISIONS / length } else { DECISIONS };
-        closed_loop(&server.program, &server.target(door), Keys::new(KEYS, seed), calls).micros
+        let calls =
+            if let Frontend::Array(length) = frontend { 5 * DECISIONS / length } else { DECISIONS };
+        closed_loop(&server.program, &server.target(frontend), Keys::new(KEYS, seed), calls).micros
     }
 }
 
@@ -49,37 +50,52 @@ pub(super) fn run() {
     let limitador_on_redis = Server::limitador(&format!("redis {}", redis.url()));
 
     println!("Servers: µs of CPU time for each decision, with 64 calls in flight over {KEYS} keys");
-    for (work, server, door, name, peer, their_door) in [
-        ("gRPC", &ours, Door::Grpc, "Limitador", limitador.as_ref(), Door::Grpc),
-        ("gRPC, --grpc-bare", &bare, Door::Grpc, "Limitador", limitador.as_ref(), Door::Grpc),
+    for (work, server, frontend, name, peer, their_frontend) in [
+        ("gRPC", &ours, Frontend::Grpc, "Limitador", limitador.as_ref(), Frontend::Grpc),
+        (
+            "gRPC, --grpc-bare",
+            &bare,
+            Frontend::Grpc,
+            "Limitador",
+            limitador.as_ref(),
+            Frontend::Grpc,
+        ),
         (
             "gRPC on Redis",
             &on_redis,
-            Door::Grpc,
+            Frontend::Grpc,
             "Limitador",
             limitador_on_redis.as_ref(),
-            Door::Grpc,
+            Frontend::Grpc,
         ),
-        ("/v1/check", &ours, Door::Check, "Limitador", limitador.as_ref(), Door::LimitadorCheck),
+        (
+            "/v1/check",
+            &ours,
+            Frontend::Check,
+            "Limitador",
+            limitador.as_ref(),
+            Frontend::LimitadorCheck,
+        ),
         (
             "/v1/check, arrays of 100",
             &ours,
-            Door::Array(100),
+            Frontend::Array(100),
             "our single calls",
             Some(&ours),
-            Door::Check,
+            Frontend::Check,
         ),
-        ("/v1/auth", &ours, Door::Auth, "nginx limit_req", Some(&nginx), Door::Auth),
-        ("The proxy", &ours, Door::Proxy, "nginx limit_req", Some(&nginx), Door::Proxy),
+        ("/v1/auth", &ours, Frontend::Auth, "nginx limit_req", Some(&nginx), Frontend::Auth),
+        ("The proxy", &ours, Frontend::Proxy, "nginx limit_req", Some(&nginx), Frontend::Proxy),
     ] {
-        let [ours, theirs] = medians([&mut cost(Some(server), door), &mut cost(peer, their_door)]);
+        let [ours, theirs] =
+            medians([&mut cost(Some(server), frontend), &mut cost(peer, their_frontend)]);
         row(work, ours, name, theirs);
     }
 
-    for (name, doors) in
-        [("gRPC", [Door::Grpc; 2]), ("/v1/check", [Door::Check, Door::LimitadorCheck])]
+    for (name, frontends) in
+        [("gRPC", [Frontend::Grpc; 2]), ("/v1/check", [Frontend::Check, Frontend::LimitadorCheck])]
     {
-        compare_latency(name, [Some(&ours), limitador.as_ref()], doors);
+        compare_latency(name, [Some(&ours), limitador.as_ref()], frontends);
     }
 
     println!("\nBytes of the server's memory for each of a million keys");
@@ -89,7 +105,7 @@ pub(super) fn run() {
             let fill = |keys: u64, calls| {
                 closed_loop(
                     &server.program,
-                    &server.target(Door::Grpc),
+                    &server.target(Frontend::Grpc),
                     Keys::new(keys, 0).in_turn(),
                     calls,
                 );
@@ -104,12 +120,12 @@ pub(super) fn run() {
     row("At the highest, while they came", ours[1], "Limitador", theirs[1]);
 }
 
-fn compare_latency(name: &str, servers: [Option<&Server>; 2], doors: [Door; 2]) {
+fn compare_latency(name: &str, servers: [Option<&Server>; 2], frontends: [Frontend; 2]) {
     let last = usize::from(servers[1].is_some());
     let Some(slower) = servers[last] else { return };
     let rate = closed_loop(
         &slower.program,
-        &slower.target(doors[last]),
+        &slower.target(frontends[last]),
         Keys::new(KEYS, 1),
         2 * DECISIONS,
     )
@@ -121,7 +137,12 @@ fn compare_latency(name: &str, servers: [Option<&Server>; 2], doors: [Door; 2]) 
     );
     let measure = |nth: usize| {
         let run = |server: &Server| {
-            open_loop(&server.target(doors[nth]), Keys::new(KEYS, 1), rate, Duration::from_secs(2))
+            open_loop(
+                &server.target(frontends[nth]),
+                Keys::new(KEYS, 1),
+                rate,
+                Duration::from_secs(2),
+            )
         };
         servers[nth].map_or([f64::NAN; 3], run)
     };

@@ -5,7 +5,7 @@ use std::{fs, path::PathBuf, process::Command};
 use tempfile::TempDir;
 use tidegate_testkit::{Program, free_port, tool};
 
-use super::callers::{Door, Target};
+use super::callers::{Frontend, Target};
 use crate::process::{pinned, tidegate};
 
 pub(super) const WINDOW: &str = "rate: 100000000/h, algorithm: fixed_window";
@@ -32,13 +32,13 @@ fn folder_with(files: &[(&str, &str)]) -> TempDir {
 }
 
 impl Server {
-    pub(super) fn target(&self, door: Door) -> Target {
-        let nth = match door {
-            Door::Grpc => 1,
-            Door::Proxy => 2,
+    pub(super) fn target(&self, frontend: Frontend) -> Target {
+        let nth = match frontend {
+            Frontend::Grpc => 1,
+            Frontend::Proxy => 2,
             _ => 0,
         };
-        Target::new(door, self.ports[nth])
+        Target::new(frontend, self.ports[nth])
     }
 
     /// With its defaults, metrics and the state file among them. `files` has its `policy.yaml`.

@@ -85,12 +85,12 @@ async fn keep_sending(nodes: &[Node], tally: &Tally, path: &str, seed: u64) {
             let status = response.status().as_u16();
             response.bytes().await.map(|_| status)
         };
-        let patience = Duration::from_millis(if path == "/slow" && seed.is_multiple_of(2) {
+        let gives_up_after = Duration::from_millis(if path == "/slow" && seed.is_multiple_of(2) {
             20 + seed * 4
         } else {
             30_000
         });
-        match tokio::time::timeout(patience, exchange).await {
+        match tokio::time::timeout(gives_up_after, exchange).await {
             Ok(Ok(200)) => _ = tally.admitted_by_total.fetch_add((path == "/total").into(), SeqCst),
             Ok(Ok(429 | 503)) => {}
             Ok(Err(error)) if error.is_connect() => continue,

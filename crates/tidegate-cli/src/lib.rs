@@ -1,11 +1,12 @@
 //! The `tidegate` command. To limit requests in your own program, use the `tidegate` crate instead.
 
 mod commands;
-mod doors;
 mod draft;
+mod frontends;
 mod import;
 mod json_lines;
 mod kubernetes;
+mod log_throttle;
 mod logs;
 mod monitor;
 mod net;
@@ -13,6 +14,7 @@ mod policy_source;
 mod replay;
 mod server;
 mod simulation;
+mod text;
 
 use std::{ffi::OsString, io, process::ExitCode};
 

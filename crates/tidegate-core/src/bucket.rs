@@ -90,6 +90,10 @@ impl Bucket {
         self.clock(at) + self.drops(whole) + u128::from(parts)
     }
 
+    pub(crate) fn refill_time(&self, tokens: u64) -> Micros {
+        div_ceil(self.drops(tokens), self.drops_per_micro)
+    }
+
     /// Gives back what has not come back by itself since `charged_at`.
     pub(crate) fn refund(
         &self,

@@ -21,6 +21,7 @@
 //! The caller keeps two conditions: `now` is at most [`MAX_TIME`], and never decreases for one
 //! state.
 
+mod adjustment;
 mod bucket;
 pub mod control;
 mod outcome;
@@ -31,6 +32,7 @@ mod state;
 mod terms;
 mod window;
 
+pub use adjustment::Adjustment;
 pub use outcome::{Outcome, Retry};
 pub use quota::{Algorithm, Quota, QuotaError};
 pub use rate::{Rate, RateError, parse_count};

@@ -30,7 +30,8 @@ pub(crate) struct Figures {
     pub(crate) delay: Micros,
     pub(crate) more_after: Micros,
     pub(crate) reset_after: Micros,
-    pub(crate) receipt: Micros,
+    /// `None` for a bucket.
+    pub(crate) receipt: Option<Micros>,
 }
 
 impl Outcome {
@@ -45,7 +46,7 @@ impl Outcome {
             delay: 0,
             more_after: wait,
             reset_after: wait,
-            receipt: 0,
+            receipt: None,
         }))
     }
 
@@ -63,7 +64,7 @@ impl Outcome {
             delay: self.delay(),
             more_after: self.more_after(),
             reset_after: self.reset_after(),
-            receipt: self.receipt(),
+            receipt: if let Answer::Worked(figures) = &self.0 { figures.receipt } else { None },
         }
     }
 
@@ -90,12 +91,13 @@ impl Outcome {
         }))
     }
 
-    /// Names the charge just made, for a [refund](crate::Rule::refund) at the end of the request. A
-    /// bucket then gets back the whole amount, up to full, as if it had never been charged.
-    pub fn receipt(&self) -> Micros {
+    /// Names the charge that was made at `now`, for a later [`Adjustment`](crate::Adjustment). For a window it is
+    /// the charge's stamp. For a bucket it is when that charge will have been refilled, after which there is
+    /// nothing left to give back.
+    pub fn receipt(&self, now: Micros) -> Micros {
         match &self.0 {
-            Answer::Bucket(_) => crate::MAX_TIME,
-            Answer::Worked(figures) => figures.receipt,
+            Answer::Worked(Figures { receipt: Some(stamp), .. }) => *stamp,
+            _ => now.saturating_add(self.reset_after()).min(crate::MAX_TIME),
         }
     }
 

@@ -1,7 +1,7 @@
 //! One interface over the five algorithms.
 
 use crate::{
-    MAX_COUNT, Micros, Outcome, State, Terms,
+    Micros, Outcome, State, Terms,
     bucket::Bucket,
     outcome::Answer,
     window::{Purpose, Span, Window},
@@ -111,18 +111,6 @@ impl Rule {
         self.outcome(state, now, (!fits).then_some(needed))
     }
 
-    /// Takes `amount` whether it fits or not, up to [`MAX_COUNT`] in use.
-    pub fn force(
-        &self,
-        state: &mut State,
-        now: Micros,
-        amount: u64,
-        may_grow: impl FnOnce(usize) -> bool,
-    ) {
-        let amount = amount.min(MAX_COUNT.saturating_sub(self.used(state, now)));
-        self.charge(state, now, amount, may_grow);
-    }
-
     /// The most that an idle counter admits at once: its capacity, and a bucket's queue.
     pub fn most_at_once(&self) -> u64 {
         match self.terms() {
@@ -141,6 +129,15 @@ impl Rule {
         match &self.0 {
             Kind::Bucket(_) => now,
             Kind::Window(_) => Window::newest(state),
+        }
+    }
+
+    /// Turns an [outcome's receipt](Outcome::receipt) into what [`refund`](Self::refund) takes. A bucket refills
+    /// its oldest charges first, so `amount` only begins to come back by itself shortly before the bucket is full.
+    pub fn charged_at(&self, amount: u64, receipt: Micros) -> Micros {
+        match &self.0 {
+            Kind::Bucket(bucket) => receipt.saturating_sub(bucket.refill_time(amount)),
+            Kind::Window(_) => receipt,
         }
     }
 

@@ -60,7 +60,7 @@ fn limited(settings: &Settings, signature: &Signature, body: &Block) -> Result<B
     let run = if settings.limit.is_none() {
         quote!(#(#statements)*)
     } else {
-        // A policy's limit may want to hear how the call ends, whichever `return` or `?` it leaves by.
+        // A policy's limit may want to know how the call ends, whichever `return` or `?` it leaves by.
         let returned = match &signature.output {
             ReturnType::Type(_, returned) if !mentions(returned.to_token_stream(), "impl") => {
                 quote!(#returned)
@@ -114,11 +114,11 @@ fn admission(
     let cost = cost
         .as_ref()
         .map_or(quote!(1), |cost| quote_spanned!(cost.span()=> ::tidegate::attribute::cost(#cost)));
-    let patience = match wait {
-        None => quote!(#support::Patience::None),
-        Some(Wait::Endless) => quote!(#support::Patience::Endless),
+    let max_wait = match wait {
+        None => quote!(#support::MaxWait::None),
+        Some(Wait::Endless) => quote!(#support::MaxWait::Endless),
         Some(Wait::Micros(micros)) => {
-            quote!(#support::Patience::AtMost(::core::time::Duration::from_micros(#micros)))
+            quote!(#support::MaxWait::AtMost(::core::time::Duration::from_micros(#micros)))
         }
     };
     let future = match limit {
@@ -130,11 +130,11 @@ fn admission(
             let key = key.iter().map(
                 |part| quote_spanned!(part.span()=> ::std::string::ToString::to_string(&(#part))),
             );
-            quote!(#support::admit_named(#name, #own, [#(#key),*], #cost, #patience))
+            quote!(#support::admit_named(#name, #own, [#(#key),*], #cost, #max_wait))
         }
         None => {
             let key = key.iter().map(|part| quote_spanned!(part.span()=> .and(&(#part))));
-            quote!(#support::admit_own(#own, #support::OwnKey::default() #(#key)*, #cost, #patience))
+            quote!(#support::admit_own(#own, #support::OwnKey::default() #(#key)*, #cost, #max_wait))
         }
     };
     // A statement of its own, so that no borrow of the arguments is held while it waits.

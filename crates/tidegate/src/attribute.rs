@@ -9,7 +9,9 @@ use std::{
 
 use arc_swap::ArcSwapOption;
 
-use crate::{Ending, Engine, Key, Limiter, Refused, Request, Ticket, key::Parts};
+use crate::{
+    Ending, Engine, Key, Limiter, Refused, Request, Ticket, admission::Options, key::Parts,
+};
 
 static ENGINE: ArcSwapOption<Engine> = ArcSwapOption::const_empty();
 
@@ -24,7 +26,7 @@ pub fn set_engine(engine: impl Into<Arc<Engine>>) {
 }
 
 #[derive(Clone, Copy)]
-pub enum Patience {
+pub enum MaxWait {
     None,
     AtMost(Duration),
     /// The call is never refused.
@@ -70,14 +72,14 @@ pub fn admit_own(
     limiter: &Limiter,
     key: OwnKey,
     cost: u64,
-    patience: Patience,
+    max_wait: MaxWait,
 ) -> impl Future<Output = Result<Admitted, Refused>> + Send {
     let key = limiter.fingerprint(&key.0.0[..]);
     async move {
-        match patience {
-            Patience::None => limiter.wait_for(key).cost(cost).timeout(Duration::ZERO).await?,
-            Patience::AtMost(timeout) => limiter.wait_for(key).cost(cost).timeout(timeout).await?,
-            Patience::Endless => limiter.wait_however_long(key, cost, true).await,
+        match max_wait {
+            MaxWait::None => limiter.wait_for(key).cost(cost).timeout(Duration::ZERO).await?,
+            MaxWait::AtMost(timeout) => limiter.wait_for(key).cost(cost).timeout(timeout).await?,
+            MaxWait::Endless => limiter.wait_however_long(key, cost, true).await,
         }
         Ok(Admitted(None))
     }
@@ -89,7 +91,7 @@ pub async fn admit_named<const PARTS: usize>(
     default: Option<&Limiter>,
     key: [String; PARTS],
     cost: u64,
-    patience: Patience,
+    max_wait: MaxWait,
 ) -> Result<Admitted, Refused> {
     loop {
         let engine = ENGINE.load_full();
@@ -104,7 +106,7 @@ pub async fn admit_named<const PARTS: usize>(
                         limiter,
                         key.iter().fold(OwnKey::default(), OwnKey::and),
                         cost,
-                        patience,
+                        max_wait,
                     )
                     .await
                 }
@@ -118,24 +120,30 @@ pub async fn admit_named<const PARTS: usize>(
         // An empty value would count as absent, and skip the limit.
         let values = key.iter().map(|part| if part.is_empty() { "(empty)" } else { part });
         let request = Request::from_iter(names.zip(values)).cost(cost).only(name);
-        let decided = match patience {
+        let decided = match max_wait {
             // The limit would otherwise be skipped, or lump all callers together.
             _ if limit.key.len() > key.len() => Err(Refused::by_mistake(format_args!(
                 "the key of `{name}` has {} parts, and the function gives {}",
                 limit.key.len(),
                 key.len()
             ))),
-            Patience::None => match engine.submit(&request)?.await {
-                decision if decision.is_allowed() => Ok(engine.when_due(decision).await),
-                decision => Err((&decision).into()),
-            },
-            Patience::AtMost(timeout) => engine.wait(&request, timeout).await,
-            Patience::Endless => engine.wait(&request, Duration::MAX).await,
+            MaxWait::None => {
+                match engine.start(&request, Options::of(&request).waiting_for_turn())?.await {
+                    decision if decision.is_allowed() => Ok(decision),
+                    decision => Err((&decision).into()),
+                }
+            }
+            MaxWait::AtMost(timeout) => engine.wait(&request, timeout).await,
+            MaxWait::Endless => engine.wait(&request, Duration::MAX).await,
         };
-        match (decided, patience) {
-            (Err(refused), Patience::Endless) => {
+        match (decided, max_wait) {
+            (Err(refused), MaxWait::Endless) => {
                 tracing::warn!("a call waits for the policy to change: {refused}");
-                engine.clock().sleep_until(engine.clock().now() + tidegate_core::SECOND).await;
+                engine
+                    .node
+                    .clock()
+                    .sleep_until(engine.node.clock().now() + tidegate_core::SECOND)
+                    .await;
             }
             (decided, _) => return decided.map(|mut decision| Admitted(decision.take_ticket())),
         }

@@ -41,9 +41,11 @@ pub mod client;
 mod clock;
 mod key;
 mod limiter;
-mod lines;
+mod queues;
 mod random;
 mod refused;
+#[cfg(all(test, feature = "policy"))]
+mod simulation;
 mod store;
 mod verdict;
 
@@ -61,48 +63,89 @@ pub use verdict::Verdict;
 pub use {attribute::set_engine, tidegate_macros::rate_limit};
 
 #[cfg(feature = "policy")]
+mod admin;
+#[cfg(feature = "policy")]
+mod admission;
+#[cfg(feature = "policy")]
+mod controller;
+#[cfg(feature = "policy")]
+mod decision;
+#[cfg(feature = "policy")]
+#[doc(hidden)]
 pub mod document;
 #[cfg(feature = "policy")]
 mod engine;
-#[cfg(feature = "http")]
-pub mod http;
+#[cfg(feature = "policy")]
+mod envoy;
+#[cfg(feature = "policy")]
+mod ledger;
 #[cfg(feature = "policy")]
 mod meter;
+#[cfg(feature = "policy")]
+mod metrics;
+#[cfg(feature = "policy")]
+mod node;
+#[cfg(feature = "policy")]
+mod plan;
 #[cfg(feature = "policy")]
 pub mod policy;
 #[cfg(feature = "policy")]
 mod request;
 #[cfg(feature = "policy")]
 mod secrecy;
+#[cfg(feature = "policy")]
+mod snapshot;
+#[cfg(feature = "policy")]
+mod tally;
+#[cfg(feature = "policy")]
+mod ticket;
+
+#[cfg(feature = "http")]
+pub mod http;
 #[cfg(feature = "tls")]
+#[doc(hidden)]
 pub mod tls;
 
 #[cfg(feature = "redis")]
 pub use store::redis::{RedisError, RedisSettings};
 #[cfg(feature = "policy")]
 pub use {
+    admin::{Explanation, LimitExplanation},
+    controller::Signals,
+    decision::Decision,
     document::LoadError,
-    engine::{
-        Call, CallDecision, Decision, Descriptor, DescriptorStatus, Ending, Engine, EngineBuilder,
-        EngineError, Explanation, LimitExplanation, Pending, Signals, Ticket, TicketError,
-    },
-    policy::{
-        Policy,
-        attributes::{address::parse_address, fields::decode_text},
-    },
-    request::{Request, RequestError, parse_cost},
+    engine::{Engine, EngineBuilder, EngineError, Pending},
+    ledger::Ending,
+    policy::Policy,
+    request::{Request, RequestError},
+    ticket::Ticket,
 };
 
-/// For whoever runs an [`Engine`]: its figures, its keys one by one, overrides and bans, and saving it all.
-/// `tidegate serve` builds its metrics, dashboard and state file on these.
+// These are public for the sake of `tidegate serve`, and may change in any release.
+#[cfg(feature = "policy")]
+#[doc(hidden)]
+pub use {
+    envoy::{Call, CallDecision, Descriptor, DescriptorStatus},
+    policy::attributes::{address::parse_address, fields::decode_text},
+    request::parse_cost,
+    ticket::{TicketError, TicketRegistry},
+};
+
+/// For whoever runs an [`Engine`]: its [figures](Engine::stats), and [bans, overrides and resets](Engine::admin).
 #[cfg(feature = "policy")]
 pub mod operate {
     pub use crate::{
-        engine::operate::{
-            Control, ControlError, CounterKey, Decided, Description, Effect, KeyStanding,
-            LimitPart, LimitStats, Observer, RedisStats, SavedState, StateError, Stats,
-        },
-        meter::{Counts, Distribution, Timings},
+        admin::{Admin, ControlError, KeyUsage},
+        meter::Distribution,
+        metrics::{LimitStats, RedisStats, Stats},
+        plan::CounterKey,
+        snapshot::{Control, Effect},
+    };
+    #[doc(hidden)]
+    pub use crate::{
+        decision::LimitPart,
+        engine::{Decided, Description, Observer, SavedState, StateError},
+        meter::{Counts, Timings},
         secrecy::{is_secret_name, shown},
     };
 }

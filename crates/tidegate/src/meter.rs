@@ -11,11 +11,11 @@ use std::{
 use parking_lot::Mutex;
 
 /// Threads past this many share one stripe, which keeps a policy of many limits small.
-const MOST_STRIPES: usize = 32;
+const MAX_STRIPES: usize = 32;
 
 /// The first is the shared one. A server has a few threads besides its workers.
 static STRIPES: LazyLock<usize> = LazyLock::new(|| {
-    (std::thread::available_parallelism().map_or(1, usize::from) + 3).min(MOST_STRIPES)
+    (std::thread::available_parallelism().map_or(1, usize::from) + 3).min(MAX_STRIPES)
 });
 static UNCLAIMED: LazyLock<Mutex<Vec<usize>>> =
     LazyLock::new(|| Mutex::new((1..*STRIPES).collect()));
@@ -143,9 +143,9 @@ mod tests {
     #[test]
     fn more_threads_than_stripes_lose_nothing() {
         let (counts, all_there) =
-            (Counts::<1>::default(), std::sync::Barrier::new(2 * MOST_STRIPES));
+            (Counts::<1>::default(), std::sync::Barrier::new(2 * MAX_STRIPES));
         std::thread::scope(|scope| {
-            for _ in 0..2 * MOST_STRIPES {
+            for _ in 0..2 * MAX_STRIPES {
                 scope.spawn(|| {
                     counts.add(0, 1);
                     all_there.wait();
@@ -153,7 +153,7 @@ mod tests {
                 });
             }
         });
-        assert_eq!(counts.read(), [2 * MOST_STRIPES as u64 * 20_000]);
+        assert_eq!(counts.read(), [2 * MAX_STRIPES as u64 * 20_000]);
     }
 
     #[test]

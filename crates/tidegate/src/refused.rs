@@ -20,6 +20,15 @@ impl Refused {
     }
 
     #[cfg(feature = "policy")]
+    pub(crate) fn by_limit(
+        status: u16,
+        limit: Option<&str>,
+        retry_after: Option<Duration>,
+    ) -> Self {
+        Self { status, retry_after, limit: limit.map(Into::into), mistake: None }
+    }
+
+    #[cfg(feature = "policy")]
     pub(crate) fn by_mistake(mistake: impl fmt::Display) -> Self {
         Self {
             status: 500,
@@ -71,53 +80,5 @@ impl std::error::Error for Refused {}
 impl From<Verdict> for Refused {
     fn from(verdict: Verdict) -> Self {
         Self::for_at_least(verdict.retry_after())
-    }
-}
-
-#[cfg(feature = "policy")]
-impl From<&crate::Decision> for Refused {
-    fn from(decision: &crate::Decision) -> Self {
-        Self {
-            status: decision.status(),
-            limit: decision.limit().map(Into::into),
-            ..Self::for_at_least(decision.retry_after())
-        }
-    }
-}
-
-#[cfg(feature = "policy")]
-impl From<crate::RequestError> for Refused {
-    fn from(error: crate::RequestError) -> Self {
-        Self::by_mistake(error)
-    }
-}
-
-/// Its status with `Retry-After`, so that a handler can pass it on with `?`.
-#[cfg(feature = "axum")]
-impl axum::response::IntoResponse for Refused {
-    fn into_response(self) -> axum::response::Response {
-        use http::{StatusCode, header::RETRY_AFTER};
-        let status = StatusCode::from_u16(self.status).unwrap_or(StatusCode::TOO_MANY_REQUESTS);
-        let mut response = crate::http::error_response(status, &self.to_string());
-        let seconds = self.retry_after.map(|wait| crate::clock::micros(wait).div_ceil(1_000_000));
-        response.headers_mut().extend(seconds.map(|seconds| (RETRY_AFTER, seconds.into())));
-        response.map(Into::into)
-    }
-}
-
-/// `RESOURCE_EXHAUSTED` and the like, with the wait in `grpc-retry-pushback-ms`.
-#[cfg(feature = "tonic")]
-impl From<Refused> for tonic::Status {
-    fn from(refused: Refused) -> Self {
-        let mut response = http::Response::default();
-        crate::http::into_grpc(
-            refused.status,
-            &refused.to_string(),
-            refused.retry_after,
-            &mut response,
-        );
-        response.headers_mut().remove(http::header::CONTENT_TYPE);
-        Self::from_header_map(response.headers())
-            .unwrap_or_else(|| Self::resource_exhausted(refused.to_string()))
     }
 }

@@ -8,7 +8,7 @@ use std::{
 
 use super::read_token;
 use crate::{
-    doors::admin::{Admin, AdminToken, Audit},
+    frontends::admin::{Admin, AdminToken, Audit},
     json_lines::JsonLines,
     net::{OptionalAddress, ServerTls},
     server::{Http, Server, Word},

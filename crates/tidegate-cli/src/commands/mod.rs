@@ -13,10 +13,12 @@ pub(crate) mod serve;
 pub(crate) mod suggest;
 pub(crate) mod test;
 
-use std::{path::Path, time::Duration};
+use std::path::Path;
 
 use anyhow::Context;
 use tidegate::LoadError;
+
+use crate::text::{counted, parse_attribute, spoken};
 
 /// The exit code for a bad file, flag or request.
 pub(crate) const BAD_INPUT: u8 = 2;
@@ -26,12 +28,6 @@ pub(crate) fn report(error: &anyhow::Error) {
         Some(error) => eprintln!("{}", error.report()),
         None => eprintln!("error: {error:#}"),
     }
-}
-
-pub(crate) fn parse_attribute(text: &str) -> Result<(String, String), &'static str> {
-    let (name, value) =
-        text.split_once('=').ok_or("write an attribute as NAME=VALUE, such as ip=192.0.2.1")?;
-    Ok((name.to_owned(), value.to_owned()))
 }
 
 /// A percentage, as a share of one.
@@ -49,19 +45,4 @@ fn read_token(given: Option<String>, file: Option<&Path>) -> anyhow::Result<Opti
         std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))
     };
     Ok(file.map(read).transpose()?.or(given))
-}
-
-pub(crate) fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
-/// A wait in the units that a file would use.
-pub(crate) fn spoken(wait: Duration) -> String {
-    let millis = crate::doors::whole_millis(wait);
-    match millis {
-        0 => "0ms".to_owned(),
-        _ if millis.is_multiple_of(3_600_000) => format!("{}h", millis / 3_600_000),
-        _ if millis.is_multiple_of(1_000) => format!("{}s", millis / 1_000),
-        _ => format!("{millis}ms"),
-    }
 }

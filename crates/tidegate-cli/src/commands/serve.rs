@@ -12,7 +12,7 @@ use tidegate::Engine;
 
 use super::{admin_args::AdminArgs, redis_args::RedisTlsArgs};
 use crate::{
-    doors::{
+    frontends::{
         api::{Access, Api},
         envoy::{Grpc, RateLimitService},
         proxy::{Proxy, ProxySettings},

@@ -24,7 +24,7 @@ pub(crate) struct Args {
     /// How many of the busiest routes may get a limit of their own
     #[arg(long, default_value_t = 5)]
     routes: usize,
-    /// A proxy, or a range of them, whose X-Forwarded-For is believed
+    /// A proxy, or a range of them, whose X-Forwarded-For is trusted
     #[arg(long, value_name = "CIDR", value_delimiter = ',')]
     trusted_proxy: Vec<String>,
     /// What the backend can take in all, such as 1000/s

@@ -39,7 +39,7 @@ const RETRY_AFTER: Duration = Duration::from_secs(1);
 /// How long a connection that has gone silent can go unnoticed, near enough.
 const WATCH_SECONDS: u32 = 30;
 const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
-const MOST_WRITES: usize = 8;
+const MAX_WRITES: usize = 8;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Kubernetes")]
@@ -191,7 +191,7 @@ impl Cluster {
                 .filter_map(|(key, one)| Some((key.clone(), one.take_patch(now)?)));
             writes.extend(
                 patches
-                    .take(MOST_WRITES - writes.len())
+                    .take(MAX_WRITES - writes.len())
                     .map(|(key, patch)| self.write_status(key, patch)),
             );
         }
@@ -208,7 +208,7 @@ impl Cluster {
         let (namespace, engine) = (self.namespace.clone(), engine.clone());
         let reports = tokio::task::spawn_blocking(move || {
             let (policy, reports) = own.with_resources(&candidates, namespace.as_deref());
-            crate::server::put_in_force(&engine, policy).map(|()| reports)
+            crate::policy_source::put_in_force(&engine, policy).map(|()| reports)
         });
         for (((namespace, name), tracked), report) in
             known.resources.iter_mut().zip(reports.await??)

@@ -9,8 +9,8 @@ use tidegate::{
 };
 
 /// It is kept twice in one object, which etcd holds to 1.5 MiB.
-const MOST_BYTES: usize = 256 << 10;
-const LONGEST_MESSAGE: usize = 1_000;
+const MAX_BYTES: usize = 256 << 10;
+const MAX_MESSAGE_BYTES: usize = 1_000;
 
 pub(super) struct Version {
     pub(super) generation: i64,
@@ -24,7 +24,7 @@ impl Version {
         let too_large =
             Err("spec: it is larger than 256 KiB; split it into several resources".into());
         let mut version = Self { generation, text: String::new(), parsed: too_large };
-        if spec.len() <= MOST_BYTES {
+        if spec.len() <= MAX_BYTES {
             version.text = spec.to_owned();
             let parsed = Resource::new(namespace, name, Document::new("spec", spec));
             version.parsed =
@@ -41,7 +41,7 @@ impl Version {
             .collect::<Vec<_>>()
             .join("; ")
             .replace(char::is_control, " ");
-        words.truncate(words.floor_char_boundary(LONGEST_MESSAGE));
+        words.truncate(words.floor_char_boundary(MAX_MESSAGE_BYTES));
         words
     }
 

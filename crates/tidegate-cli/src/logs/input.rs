@@ -12,7 +12,7 @@ use flate2::bufread::MultiGzDecoder;
 use indicatif::ProgressBar;
 
 /// A longer line is skipped.
-const LONGEST_LINE: usize = 256 << 10;
+const MAX_LINE_BYTES: usize = 256 << 10;
 const BUFFER: usize = 64 << 10;
 
 /// How files that cannot be read begin, and what to do about each.
@@ -102,7 +102,7 @@ impl Lines {
         let mut is_too_long = false;
         let line = loop {
             let Some(length) = memchr::memchr2(b'\n', b'\r', &self.buffer[self.start..]) else {
-                if self.buffer.len() - self.start > LONGEST_LINE {
+                if self.buffer.len() - self.start > MAX_LINE_BYTES {
                     (self.start, is_too_long) = (self.buffer.len() - 1, true);
                 }
                 if !self.read_more()? {
@@ -115,7 +115,7 @@ impl Lines {
             let is_half_an_end = line.is_empty() && self.follows_return && !ends_with_return;
             self.number += u64::from(!is_half_an_end);
             (self.start, self.follows_return) = (line.end + 1, ends_with_return);
-            if is_too_long || length > LONGEST_LINE {
+            if is_too_long || length > MAX_LINE_BYTES {
                 return Ok(Some((self.number, Err("it is longer than 256 KiB"))));
             }
             if !tidied(&self.buffer[line.clone()]).is_empty() {

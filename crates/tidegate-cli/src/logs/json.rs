@@ -12,8 +12,8 @@ use super::{
 };
 
 /// Clients choose the names of headers, so there is no end to them.
-const MOST_REMEMBERED: usize = 4_096;
-const LONGEST_NAME: usize = 256;
+const MAX_REMEMBERED: usize = 4_096;
+const MAX_NAME_BYTES: usize = 256;
 
 #[derive(Clone, Default)]
 pub(super) struct Json {
@@ -50,9 +50,9 @@ impl Walk<'_, '_> {
         let (Json { meanings, name }, wanted) = (&mut *self.json, self.gatherer.wanted);
         let meaning = match meanings.get(name) {
             Some(meaning) => meaning,
-            None if name.len() > LONGEST_NAME => return Ok(()),
+            None if name.len() > MAX_NAME_BYTES => return Ok(()),
             None => {
-                if meanings.len() >= MOST_REMEMBERED {
+                if meanings.len() >= MAX_REMEMBERED {
                     meanings.clear();
                 }
                 meanings.entry(name.clone()).or_insert(wanted.meaning(name))

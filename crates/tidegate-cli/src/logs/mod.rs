@@ -27,7 +27,7 @@ use order::{Merge, Sorter};
 /// How many unreadable lines are shown.
 const SHOWN: usize = 5;
 /// A file that starts with this many unreadable lines is given up on.
-const PATIENCE: u64 = 1_000;
+const MAX_UNREADABLE_AT_START: u64 = 1_000;
 
 #[derive(clap::Args)]
 pub(crate) struct LogArgs {
@@ -38,7 +38,7 @@ pub(crate) struct LogArgs {
     #[arg(long, value_name = "FORMAT")]
     log_format: Option<String>,
     /// Take an attribute from a field of the log, such as user=remote_user
-    #[arg(long = "field", value_name = "ATTRIBUTE=FIELD", value_parser = crate::commands::parse_attribute)]
+    #[arg(long = "field", value_name = "ATTRIBUTE=FIELD", value_parser = crate::text::parse_attribute)]
     fields: Vec<(String, String)>,
 }
 
@@ -100,7 +100,7 @@ struct Reader<'a> {
 impl Reader<'_> {
     /// False at the end of the file.
     fn next(&mut self, entry: &mut Entry, reading: &mut Reading) -> anyhow::Result<bool> {
-        while self.read > 0 || self.skipped < PATIENCE {
+        while self.read > 0 || self.skipped < MAX_UNREADABLE_AT_START {
             let Some((number, line)) = self.lines.next()? else { break };
             match line.map_err(Into::into).and_then(|line| self.formats.parse(line, entry)) {
                 Ok(()) => {

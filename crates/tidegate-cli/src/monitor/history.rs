@@ -12,7 +12,7 @@ use super::Monitor;
 
 const POINTS: usize = 300;
 /// In each point. The busiest are kept.
-const MOST_LIMITS: usize = 64;
+const MAX_LIMITS: usize = 64;
 /// In points. So a hot key's count is about that of the last minute.
 const HALVE_KEYS_EVERY: u64 = 40;
 
@@ -102,7 +102,7 @@ impl Monitor {
             backend_errors: backend[4] + backend[5],
             p95_ms: millis(0.95),
             p99_ms: millis(0.99),
-            limits: limits.into_iter().take(MOST_LIMITS).collect(),
+            limits: limits.into_iter().take(MAX_LIMITS).collect(),
         };
         if history.points.len() == POINTS {
             history.points.pop_front();

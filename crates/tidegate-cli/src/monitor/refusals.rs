@@ -76,7 +76,7 @@ impl Refusals {
             path,
             ip,
             status: Some(decision.status()),
-            retry_after_ms: retry_after.map(crate::doors::whole_millis),
+            retry_after_ms: retry_after.map(crate::text::whole_millis),
             shadow,
             left_out: None,
             counter: key.filter(CounterKey::is_small),

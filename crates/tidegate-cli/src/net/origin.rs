@@ -173,7 +173,7 @@ impl Origin {
         request: http::request::Builder,
         body: String,
         most: usize,
-        patience: Duration,
+        timeout: Duration,
     ) -> anyhow::Result<(http::StatusCode, bytes::Bytes)> {
         let exchange = async {
             let Sender::Http1(mut sender) = self.connect(Protocols::Http1).await? else {
@@ -187,7 +187,7 @@ impl Origin {
                 Limited::new(body, most).collect().await.map_err(|error| anyhow::anyhow!(error))?;
             Ok((head.status, body.to_bytes()))
         };
-        tokio::time::timeout(patience, exchange).await.context("no answer in time")?
+        tokio::time::timeout(timeout, exchange).await.context("no answer in time")?
     }
 
     pub(crate) fn scheme(&self) -> Scheme {

@@ -2,7 +2,7 @@
 
 use tidegate::{Policy, operate::LimitStats, policy::Needs};
 
-use crate::{commands::counted, logs::Reading};
+use crate::{logs::Reading, text::counted};
 
 /// Why the log says nothing about a limit, if it does not; and what else to know of its figures.
 pub(super) fn of_limit(

@@ -214,7 +214,7 @@ impl Limit {
             requests: tally.counts.requests,
             refused: tally.counts.refused,
             delayed: tally.counts.delayed,
-            longest_delay_ms: crate::doors::whole_millis(tally.longest_wait),
+            longest_delay_ms: crate::text::whole_millis(tally.longest_wait),
             first: tally.harmed_between.map(|(first, _)| Time(first)),
             last: tally.harmed_between.map(|(_, last)| Time(last)),
             clients: is_keyed.then(|| tally.keys.count() + tally.addresses.count()),

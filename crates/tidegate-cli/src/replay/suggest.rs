@@ -18,11 +18,11 @@ use crate::{
 };
 
 /// A route with a smaller share of the requests gets no limit of its own.
-const LEAST_ROUTE_SHARE: f64 = 0.02;
+const MIN_ROUTE_SHARE: f64 = 0.02;
 /// A quiet day is no reason to refuse a person who clicks quickly.
-const LEAST_A_MINUTE: u64 = 10;
+const MIN_A_MINUTE: u64 = 10;
 /// A route's limit leaves at least this share of the route's own clients alone.
-const LEAST_FIT: f64 = 0.9;
+const MIN_FIT: f64 = 0.9;
 const UNREACHABLE: u64 = 1_000_000_000;
 
 pub(crate) struct Wishes {
@@ -91,7 +91,7 @@ pub(crate) fn suggest(logs: &Logs<'_>, wishes: &Wishes) -> anyhow::Result<(Strin
         } else {
             // A route may have so few clients that one in a hundred of them is nobody.
             let fits = (1.0 - outliers / seen.clients.unwrap_or(0).max(1) as f64)
-                .max(LEAST_FIT)
+                .max(MIN_FIT)
                 .min(wishes.fits);
             if choose_rate(&mut limit, seen, fits) >= overall {
                 let requests = so_many(seen.requests, "request");
@@ -148,7 +148,7 @@ fn choose_rate(limit: &mut Limit, seen: &report::Limit, fits: f64) -> u64 {
     };
     let highest =
         seen.highest_peaks.first().and_then(|top| top.peak).map_or(0, u64::from).max(peak_at(1.0));
-    let count = round_up((peak_at(fits) + peak_at(fits) / 5).max(LEAST_A_MINUTE));
+    let count = round_up((peak_at(fits) + peak_at(fits) / 5).max(MIN_A_MINUTE));
     limit.rate = Some(format!("{count}/min"));
     limit.notes.push(format!(
         "In their busiest minute, half of the clients sent at most {}, {}% at most {}, and one sent {}.",
@@ -228,7 +228,7 @@ fn busiest_routes(logs: &Logs<'_>, most: usize) -> anyhow::Result<Vec<(String, S
     let mut busy: Vec<_> = routes
         .kept
         .iter()
-        .filter(|(_, count)| **count as f64 >= LEAST_ROUTE_SHARE * requests as f64)
+        .filter(|(_, count)| **count as f64 >= MIN_ROUTE_SHARE * requests as f64)
         .collect();
     busy.sort_unstable_by_key(|(route, count)| (Reverse(**count), *route));
     let routes = busy.iter().filter_map(|(route, _)| route.split_once(' ')).take(most);

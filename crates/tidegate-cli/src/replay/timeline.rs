@@ -5,7 +5,7 @@ use std::{collections::VecDeque, ops::AddAssign};
 use serde::Serialize;
 
 const SECOND: u64 = 1_000_000;
-const MOST_STEPS: u64 = 400;
+const MAX_STEPS: u64 = 400;
 /// In seconds. Each is a multiple of the one before, and after the last they double.
 const WIDTHS: [u64; 12] = [1, 2, 10, 30, 60, 300, 600, 1_800, 3_600, 7_200, 21_600, 86_400];
 
@@ -62,7 +62,7 @@ impl Timeline {
 
     fn widen_for(&mut self, span: u64) {
         let mut width = self.width;
-        while span / width >= MOST_STEPS {
+        while span / width >= MAX_STEPS {
             width = WIDTHS
                 .iter()
                 .map(|seconds| seconds * SECOND)

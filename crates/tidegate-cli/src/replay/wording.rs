@@ -5,7 +5,7 @@ use std::time::Duration;
 use indicatif::HumanCount;
 
 use super::report::{Against, Change, Limit, ListedClient, Report, Time};
-use crate::commands::spoken;
+use crate::text::spoken;
 
 /// Its first column is text, and the rest figures.
 pub(super) struct Table {

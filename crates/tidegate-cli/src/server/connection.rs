@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Lifecycle, http::LAST_REQUEST_GRACE};
 use crate::{
-    doors::Seldom,
+    log_throttle::LogThrottle,
     net::{
         ClientSocket, SEND_BUFFER_BYTES, STREAM_WINDOW, ServerTls, SocketWatch, Timeouts,
         read_proxy_header,
@@ -88,7 +88,7 @@ pub(super) struct Port<P> {
     idle_timeout: Duration,
     send_timeout: Duration,
     draining: CancellationToken,
-    complaints: Seldom,
+    complaints: LogThrottle,
 }
 
 impl<P: Protocol> Port<P> {
@@ -105,7 +105,7 @@ impl<P: Protocol> Port<P> {
             send_timeout,
             // Every connection polls this, so each worker gets a token, and a lock, of its own.
             draining: lifecycle.draining.child_token(),
-            complaints: Seldom::default(),
+            complaints: LogThrottle::default(),
         }
     }
 

@@ -13,7 +13,7 @@ use crate::net::Origin;
 
 const REFRESH_EVERY: Duration = Duration::from_secs(300);
 /// Anyone can send a token that names an unknown key, so this bounds what they make us fetch.
-const LEAST_GAP: Duration = Duration::from_secs(5);
+const MIN_GAP: Duration = Duration::from_secs(5);
 /// While there are no keys at all.
 const RETRY_GAP: Duration = Duration::from_secs(1);
 const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
@@ -26,7 +26,7 @@ pub(super) async fn keep_fresh(engine: Arc<Engine>) {
             let waited = |gap| last_try.is_none_or(|last| last.elapsed() >= gap);
             if waited(REFRESH_EVERY)
                 || waited(RETRY_GAP) && !keys.are_loaded()
-                || waited(LEAST_GAP) && (failed || keys.take_unknown_key())
+                || waited(MIN_GAP) && (failed || keys.take_unknown_key())
             {
                 failed = !refresh(keys).await;
                 last_try = Some(Instant::now());

@@ -17,7 +17,7 @@ use tokio::{
 
 use super::{Lifecycle, Protocol, connection::Port};
 use crate::{
-    doors::Seldom,
+    log_throttle::LogThrottle,
     net::{CONNECTION_BYTES, ClientSocket, Reservation, TRAFFIC, admit_traffic, linger},
 };
 
@@ -62,7 +62,7 @@ impl<P: Protocol> Listener<P> {
     pub(super) async fn accept(self) {
         let places = Arc::new(Semaphore::new(self.max_connections));
         let (turning_away, complaints) =
-            (Arc::new(Semaphore::new(MAX_TURNING_AWAY)), Seldom::default());
+            (Arc::new(Semaphore::new(MAX_TURNING_AWAY)), LogThrottle::default());
         for (worker, port) in self.workers.iter().cycle() {
             // What is already in the backlog is served, not reset.
             let accepted = tokio::select! {

@@ -1,4 +1,4 @@
-//! The running process: workers, ports, upkeep and shutdown. What a port answers is up to its door.
+//! The running process: workers, ports, upkeep and shutdown. What a port answers is up to its frontend.
 
 mod connection;
 mod http;
@@ -39,14 +39,13 @@ pub(crate) use connection::{
     Caller, Connection, Protocol, Stream, Transport, accept_http2, stream_bytes,
 };
 use connection::{HEAD_TIMEOUT, MAX_HEAD_BYTES};
-pub(crate) use http::{Door, Http, Interim, RequestBody};
+pub(crate) use http::{Frontend, Http, Interim, RequestBody};
 pub(crate) use jwks::fetch_keys_once;
 use listener::Listener;
 pub(crate) use log::{Log, dropped_log_lines};
 pub(crate) use machine::process_usage;
 use memory::MemoryArgs;
 use reload::Target;
-pub(crate) use reload::put_in_force;
 use state_file::Keeper;
 pub(crate) use state_file::{StateFile, Word, create_private, state_folder};
 use workers::Workers;
@@ -185,13 +184,13 @@ impl Server {
         Ok(())
     }
 
-    /// Binds a port, with a door of its own for each worker. It answers once the server runs.
+    /// Binds a port, with a frontend of its own for each worker. It answers once the server runs.
     pub(crate) fn open<P: Protocol>(
         &mut self,
         flag: &str,
         address: SocketAddr,
         transport: impl Into<Transport>,
-        door: impl Fn() -> P,
+        frontend: impl Fn() -> P,
     ) -> anyhow::Result<SocketAddr> {
         let transport: Transport = transport.into();
         let _in_runtime = self.runtime.enter();
@@ -205,7 +204,7 @@ impl Server {
         );
 
         let timeouts = (self.idle_timeout, self.send_timeout);
-        let port = || Arc::new(Port::new(door(), transport.clone(), timeouts, &self.lifecycle));
+        let port = || Arc::new(Port::new(frontend(), transport.clone(), timeouts, &self.lifecycle));
         let listener = Listener {
             socket,
             workers: self.workers.0.iter().map(|worker| (worker.clone(), port())).collect(),
@@ -225,15 +224,15 @@ impl Server {
         flag: &str,
         (given, default): (Option<OptionalAddress>, SocketAddr),
         tls: Option<Arc<ServerTls>>,
-        door: impl Fn() -> P,
+        frontend: impl Fn() -> P,
     ) -> anyhow::Result<Option<SocketAddr>> {
         match given {
             Some(OptionalAddress(address)) => {
-                address.map(|address| self.open(flag, address, tls, door)).transpose()
+                address.map(|address| self.open(flag, address, tls, frontend)).transpose()
             }
             None => {
                 let warn = |error| tracing::warn!("{} is off: {error:#}", P::NAME);
-                Ok(self.open(flag, default, tls, door).map_err(warn).ok())
+                Ok(self.open(flag, default, tls, frontend).map_err(warn).ok())
             }
         }
     }

@@ -6,7 +6,11 @@ use tidegate::{Engine, LoadError, Policy, document::Change};
 use tokio::task::spawn_blocking;
 
 use super::{jwks, watch::Watch};
-use crate::{monitor::Monitor, net::ServerTls, policy_source::PolicySource};
+use crate::{
+    monitor::Monitor,
+    net::ServerTls,
+    policy_source::{PolicySource, put_in_force},
+};
 
 /// Where a policy goes when its file has changed.
 pub(super) enum Target {
@@ -88,18 +92,6 @@ async fn install(target: &Target, policy: Policy) -> Result<(), String> {
         }
         Target::Kubernetes(own) => drop(own.send_replace(policy.into())),
     }
-    Ok(())
-}
-
-pub(crate) fn put_in_force(engine: &Engine, policy: Policy) -> Result<(), tidegate::EngineError> {
-    for limit in policy.restarts(&engine.policy()) {
-        tracing::warn!(
-            "the counters of `{limit}` start fresh, as its kind, algorithm, key, window or shards changed"
-        );
-    }
-    let (limits, version) = (policy.limit_names().len(), policy.version());
-    engine.reload(policy)?;
-    tracing::info!(limits, version = %format_args!("{version:016x}"), "policy reloaded");
     Ok(())
 }
 

@@ -17,7 +17,7 @@ use tidegate::{Engine, operate::SavedState};
 use crate::monitor::Monitor;
 
 /// How many servers of one policy find a file of their own without being told one.
-const MOST_SERVERS: u32 = 64;
+const MAX_SERVERS: u32 = 64;
 /// A large state is saved less often, so that saving takes at most one part in so many of a core.
 const DUTY: u32 = 50;
 
@@ -107,7 +107,7 @@ impl StateFile {
         let stem = policy.file_stem().unwrap_or_default().to_string_lossy();
         let name =
             digest[..6].iter().fold(format!("{stem}-"), |name, byte| format!("{name}{byte:02x}"));
-        for nth in 1..=MOST_SERVERS {
+        for nth in 1..=MAX_SERVERS {
             let suffix = if nth == 1 { String::new() } else { format!("-{nth}") };
             if let Some(file) = Self::claim(folder.join(format!("{name}{suffix}.state")))? {
                 if nth > 1 {
@@ -118,7 +118,7 @@ impl StateFile {
                 return Ok(file);
             }
         }
-        bail!("{MOST_SERVERS} servers of this policy are running already")
+        bail!("{MAX_SERVERS} servers of this policy are running already")
     }
 
     /// One that cannot be used is set aside under a name that nothing else has.

@@ -39,6 +39,31 @@ async fn a_decision_comes_as_status_headers_and_json() {
 }
 
 #[tokio::test]
+async fn a_peek_is_the_next_decision_and_leaves_no_trace() {
+    let policy =
+        "limits: [{name: l, key: user, rate: 4/year, reserve: {match: {user: vip}, share: 50%}}]";
+    let server = Server::serving(policy, "").await;
+    let ask = |peek: bool| json!({"attributes": {"user": "ann"}, "peek": peek, "settle": peek});
+    for (status, remaining) in [(200, 1), (200, 0), (429, 0)] {
+        let explained = server.admin("explain", ask(false)).await.1;
+        assert_eq!(
+            [&explained["allowed"], &explained["limits"][0]["refuses"]],
+            [status == 200, status != 200]
+        );
+        let (peeked_status, peeked) = server.check(ask(true)).await;
+        assert_eq!(
+            (peeked_status, &peeked["remaining"], peeked.get("ticket")),
+            (status, &json!(remaining), None)
+        );
+        let both = server.check(json!([ask(true), ask(false)])).await.1;
+        assert_eq!([&both[0]["status"], &both[1]["status"]], [status; 2]);
+    }
+    let metrics = server.metrics().await;
+    assert!(metrics.contains(r#"tidegate_requests_total{status="200"} 2"#), "{metrics}");
+    assert!(metrics.contains(r#"{limit="l",result="refused"} 1"#), "{metrics}");
+}
+
+#[tokio::test]
 async fn an_array_is_decided_in_order_and_numbers_count_as_their_text() {
     let server = Server::serving(POLICY, "").await;
     let users = [

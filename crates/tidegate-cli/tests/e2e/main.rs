@@ -15,6 +15,7 @@ mod fleet;
 mod gateways;
 mod jwks;
 mod kubernetes;
+mod layers;
 mod lifecycle;
 mod load_scripts;
 mod memory;

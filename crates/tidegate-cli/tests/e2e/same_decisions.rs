@@ -1,4 +1,4 @@
-//! One suite of requests gets the same decisions through every door.
+//! One suite of requests gets the same decisions through every frontend.
 
 use std::convert::Infallible;
 
@@ -93,7 +93,7 @@ fn seen(status: http::StatusCode, headers: &HeaderMap) -> Seen {
 }
 
 #[tokio::test]
-async fn every_door_decides_alike() {
+async fn every_frontend_decides_alike() {
     let backend = Backend::start().await;
     let (engine, layer) = (
         Engine::new(POLICY.parse().unwrap()).unwrap(),
@@ -156,7 +156,7 @@ async fn every_door_decides_alike() {
                 .await;
         let proxied = wire.read_until("\r\n\r\n").await;
 
-        for (door, seen) in [
+        for (frontend, seen) in [
             ("layer", seen(layered.status(), layered.headers())),
             ("JSON API", seen(checked.status(), checked.headers())),
             ("forward-auth", seen(asked.status(), asked.headers())),
@@ -172,7 +172,7 @@ async fn every_door_decides_alike() {
                 ),
             ),
         ] {
-            assert_eq!(seen, expected, "{door}: {request:?}");
+            assert_eq!(seen, expected, "{frontend}: {request:?}");
         }
         let statuses = [
             layered.status().as_str(),

@@ -36,10 +36,10 @@ impl Thresholds {
     }
 }
 
-/// Fewer samples than this are judged only after [`LONGEST_WAIT`], so one slow request among few
+/// Fewer samples than this are judged only after [`MAX_WAIT`], so one slow request among few
 /// does not move the rate at once.
 const ENOUGH_SAMPLES: u64 = 10;
-const LONGEST_WAIT: u64 = 5;
+const MAX_WAIT: u64 = 5;
 
 /// How far below its full rate one limit is. The default is not at all.
 #[derive(Clone, Debug, Default)]
@@ -74,7 +74,7 @@ impl Adapter {
         self.in_flight = self.in_flight.saturating_sub(1);
     }
 
-    /// Hears how the backend answered. Call [`steps_down`](Self::steps_down) first.
+    /// Records how the backend answered. Call [`steps_down`](Self::steps_down) first.
     pub fn record(&mut self, thresholds: &Thresholds, sample: Sample) {
         let is_slow = thresholds.latency.is_some_and(|most| sample.latency > most);
         self.samples += u64::from(is_slow || sample.failed.is_some());
@@ -113,7 +113,7 @@ impl Adapter {
     }
 
     fn judge_samples(&mut self, thresholds: &Thresholds, second: u64) {
-        if self.samples >= ENOUGH_SAMPLES || second >= self.unjudged_since + LONGEST_WAIT {
+        if self.samples >= ENOUGH_SAMPLES || second >= self.unjudged_since + MAX_WAIT {
             // The 95th percentile is over a value when more than one sample in twenty is.
             self.were_bad = 20 * self.slow > self.samples
                 || thresholds.errors.is_some_and(|most| self.failed * WHOLE > most * self.samples);

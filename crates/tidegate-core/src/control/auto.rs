@@ -23,7 +23,7 @@ const INITIAL: u64 = 20;
 const FIRST_ROUNDS: u64 = 16;
 /// A probe costs a fifth of the throughput for about two rounds.
 const ROUNDS_BETWEEN_PROBES: u32 = 20;
-const LEAST_BETWEEN_PROBES: Micros = 5 * SECOND;
+const MIN_BETWEEN_PROBES: Micros = 5 * SECOND;
 const SHORTEST_ROUND: f64 = 50_000.0;
 
 /// The controller. It does not gate: ask [`limit`](Self::limit), and tell it what happens.
@@ -214,7 +214,7 @@ impl AutoLimit {
             return self.limit;
         }
         let is_due = self.probed.is_none_or(|(at, rounds)| {
-            rounds >= ROUNDS_BETWEEN_PROBES && now >= at + LEAST_BETWEEN_PROBES
+            rounds >= ROUNDS_BETWEEN_PROBES && now >= at + MIN_BETWEEN_PROBES
         });
         let cuts_do_not_help = self.cuts.is_some_and(|(cuts, _)| cuts < 0.85);
         // Half of a limit that is far too high would still be past the knee, so cut first.

@@ -69,7 +69,7 @@ impl Breaker {
         self.next_probe.is_some()
     }
 
-    /// Hears how a call ended. A probe that never ran is recorded with no verdict.
+    /// Records how a call ended. A probe that never ran is recorded with no verdict.
     pub fn record(&mut self, settings: &BreakerSettings, pass: Pass, sample: Sample, now: Micros) {
         if pass.era != self.era {
             return;

@@ -114,7 +114,7 @@ impl Window {
             Figures {
                 capacity: self.limit,
                 delay: 0,
-                receipt: hits.newest(),
+                receipt: Some(hits.newest()),
                 retry: refused.map(|cost| match self.limit.checked_sub(cost) {
                     Some(at_most) => Retry::After(until_used(at_most)),
                     None => Retry::Never,

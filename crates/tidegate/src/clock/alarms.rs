@@ -2,8 +2,12 @@
 
 use std::{
     collections::BTreeMap,
+    io,
     pin::Pin,
-    sync::{LazyLock, Once},
+    sync::{
+        LazyLock,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
     task::{Context, Poll, Waker},
     time::Duration,
 };
@@ -20,6 +24,7 @@ pub(super) struct Alarms {
     /// The next id, and the wakers by time and id.
     set: Mutex<(u64, BTreeMap<AlarmKey, Waker>)>,
     earlier: Condvar,
+    has_thread: AtomicBool,
 }
 
 /// Dropping it cancels it.
@@ -44,6 +49,18 @@ impl Alarms {
         due.into_values().for_each(Waker::wake);
     }
 
+    /// Starts the thread that rings the alarms, unless it runs. At a limit on threads that fails, and
+    /// is tried again with the next alarm.
+    fn ensure_thread(&self, spawn: impl FnOnce() -> io::Result<()>) -> bool {
+        if self.has_thread.load(SeqCst) {
+            return true;
+        }
+        let _alone = self.set.lock();
+        let is_running = self.has_thread.load(SeqCst) || spawn().is_ok();
+        self.has_thread.store(is_running, SeqCst);
+        is_running
+    }
+
     fn ring_for_ever(&self) {
         let clock = Clock::default();
         loop {
@@ -64,18 +81,7 @@ impl Clock {
     fn alarms(&self) -> &Alarms {
         match &self.0 {
             Source::Manual(manual) => &manual.0.alarms,
-            Source::System(_) => {
-                // Only a program in which something has had to wait pays for the thread.
-                static RINGER: Once = Once::new();
-                RINGER.call_once(|| {
-                    drop(
-                        std::thread::Builder::new()
-                            .name("alarms".into())
-                            .spawn(|| SYSTEM_ALARMS.ring_for_ever()),
-                    )
-                });
-                &SYSTEM_ALARMS
-            }
+            Source::System(_) => &SYSTEM_ALARMS,
         }
     }
 
@@ -86,6 +92,15 @@ impl Clock {
     /// Look at the time again after setting one, as it may have passed meanwhile.
     pub(crate) fn alarm(&self, at: Micros, waker: Waker) -> Alarm {
         let alarms = self.alarms();
+        // Only a program in which something has had to wait pays for the thread.
+        let spawn = || {
+            let thread = std::thread::Builder::new().name("alarms".into());
+            thread.spawn(|| SYSTEM_ALARMS.ring_for_ever()).map(drop)
+        };
+        if matches!(self.0, Source::System(_)) && !alarms.ensure_thread(spawn) {
+            // With no thread to wake it, the waiter has to keep looking at the time itself.
+            waker.wake_by_ref();
+        }
         let (next_id, wakers) = &mut *alarms.set.lock();
         let key = (at, *next_id);
         *next_id += 1;
@@ -119,5 +134,18 @@ impl Future for Sleep {
         self.alarm =
             (!is_due(&self)).then(|| self.clock.alarm(self.until, context.waker().clone()));
         if is_due(&self) { Poll::Ready(()) } else { Poll::Pending }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thread_that_could_not_start_is_tried_again() {
+        let alarms = Alarms::default();
+        assert!(!alarms.ensure_thread(|| Err(io::ErrorKind::WouldBlock.into())));
+        assert!(alarms.ensure_thread(|| Ok(())));
+        assert!(alarms.ensure_thread(|| unreachable!()));
     }
 }

@@ -9,7 +9,7 @@ use std::{
 use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 
 /// More than this many problems are only counted.
-const MOST_SHOWN: usize = 20;
+const MAX_SHOWN: usize = 20;
 
 /// One mistake, at one place in a [`Document`](super::Document).
 #[derive(Clone, Debug)]
@@ -91,9 +91,9 @@ impl LoadError {
     pub(super) fn new(path: &Path, text: &str, mut problems: Vec<Problem>) -> Self {
         problems.sort_by_key(|problem| problem.span.start);
         problems.dedup_by(|one, other| one.span == other.span && one.message == other.message);
-        let left_out = problems.len().saturating_sub(MOST_SHOWN);
+        let left_out = problems.len().saturating_sub(MAX_SHOWN);
         let list = |show: fn(&Problem, &Path, &str) -> String, between: &str| {
-            let shown = problems.iter().take(MOST_SHOWN).map(|problem| show(problem, path, text));
+            let shown = problems.iter().take(MAX_SHOWN).map(|problem| show(problem, path, text));
             let more = (left_out > 0).then(|| format!("and {left_out} more problems"));
             shown.chain(more).collect::<Vec<_>>().join(between)
         };
@@ -101,8 +101,17 @@ impl LoadError {
             summary: list(Problem::summary, "\n"),
             report: list(Problem::render, "\n\n"),
             files: vec![path.to_owned()],
-            problems: problems.into_iter().take(MOST_SHOWN).collect(),
+            problems: problems.into_iter().take(MAX_SHOWN).collect(),
         }
+    }
+
+    /// The same problems, for a document that was generated and that nobody can look at.
+    pub(crate) fn without_positions(self) -> Self {
+        if self.problems.is_empty() {
+            return self;
+        }
+        let summary = self.problems.iter().map(Problem::to_string).collect::<Vec<_>>().join("\n");
+        Self { report: summary.clone(), summary, files: Vec::new(), ..self }
     }
 
     pub(super) fn unreadable(path: &Path, error: &io::Error) -> Self {

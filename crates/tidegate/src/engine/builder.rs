@@ -2,18 +2,21 @@
 
 use std::{sync::Arc, time::Duration};
 
-use arc_swap::ArcSwap;
-
-use super::{
-    Engine, Loaded,
-    operate::{Observer, SavedState},
-    stores::Stores,
-    work::Desk,
-};
+use super::{Engine, Observer, SavedState};
 use crate::{
     Clock, Policy,
-    store::memory::{DEFAULT_MAX_MEMORY, MemoryStore, TooManyRates},
+    node::Node,
+    snapshot::{Controls, Environment, KeyIds},
+    store::{
+        fleet::Fleet,
+        memory::{DEFAULT_MAX_MEMORY, MemoryStore, TooManyRates},
+    },
+    ticket::TicketRegistry,
 };
+
+/// Connects to the store that a fleet shares.
+pub(crate) type JoinFleet =
+    Box<dyn FnOnce(&Clock) -> Result<Arc<Fleet>, EngineError> + Send + Sync>;
 
 /// An engine cannot start, or cannot take a policy.
 #[derive(Debug, thiserror::Error)]
@@ -51,8 +54,7 @@ pub struct EngineBuilder {
     sweep_every: Option<Duration>,
     observer: Option<Arc<dyn Observer>>,
     saved: Option<SavedState>,
-    #[cfg(feature = "redis")]
-    redis: Option<crate::RedisSettings>,
+    fleet: Option<JoinFleet>,
 }
 
 impl EngineBuilder {
@@ -66,8 +68,7 @@ impl EngineBuilder {
             sweep_every: None,
             observer: None,
             saved: None,
-            #[cfg(feature = "redis")]
-            redis: None,
+            fleet: None,
         }
     }
 
@@ -76,8 +77,9 @@ impl EngineBuilder {
         Self { max_memory: bytes, ..self }
     }
 
-    /// How many tickets may be [handed out](Engine::hand_out) and unfinished; by default 500,000, of about a
+    /// How many tickets may be issued as text and unfinished; by default 500,000, of about a
     /// kilobyte each. At that many, a request that needs another is refused with 503.
+    #[doc(hidden)]
     pub fn max_tickets(self, max_tickets: usize) -> Self {
         Self { max_tickets, ..self }
     }
@@ -89,6 +91,7 @@ impl EngineBuilder {
 
     /// How often a part of the table is searched for idle counters; by default, ten times a second. Raise it
     /// for a clock that runs much faster than real time. A table that has to grow drops them in any case.
+    #[doc(hidden)]
     pub fn sweep_every(self, interval: Duration) -> Self {
         Self { sweep_every: Some(interval), ..self }
     }
@@ -101,11 +104,13 @@ impl EngineBuilder {
     }
 
     /// Has it show its decisions to `observer`.
+    #[doc(hidden)]
     pub fn observer(self, observer: Arc<dyn Observer>) -> Self {
         Self { observer: Some(observer), ..self }
     }
 
     /// Starts from what an engine [saved](Engine::save_state). Its counters are kept as over a reload.
+    #[doc(hidden)]
     pub fn restore(self, saved: SavedState) -> Self {
         Self { saved: Some(saved), ..self }
     }
@@ -126,7 +131,14 @@ impl EngineBuilder {
     /// ```
     #[cfg(feature = "redis")]
     pub fn redis(self, settings: crate::RedisSettings) -> Self {
-        Self { redis: Some(settings), ..self }
+        self.fleet(Box::new(|clock| {
+            Ok(crate::store::redis::RedisStore::join_fleet(settings, clock)?)
+        }))
+    }
+
+    #[cfg(any(test, feature = "redis"))]
+    pub(crate) fn fleet(self, join: JoinFleet) -> Self {
+        Self { fleet: Some(join), ..self }
     }
 
     /// Builds the engine.
@@ -138,49 +150,31 @@ impl EngineBuilder {
         });
         let seed = self.saved.as_ref().map_or_else(crate::random::bytes, |saved| saved.seed);
         let clock = self.clock.unwrap_or_default();
-        #[cfg(feature = "redis")]
-        let started = self
-            .redis
-            .map(|settings| crate::store::redis::RedisStore::start(settings, clock.clone()));
-        #[cfg(feature = "redis")]
-        let (redis, membership) = started.transpose()?.unzip();
-        let loaded = Loaded::new(
-            Arc::new(self.policy),
-            Arc::default(),
-            &memory,
-            &seed,
-            None,
-            None,
-            clock.now(),
-        )?;
-        let stores = Stores {
-            loaded: ArcSwap::from_pointee(loaded),
-            reloading: Default::default(),
+        let fleet = self.fleet.map(|join| join(&clock)).transpose()?;
+        let key_ids = Arc::new(KeyIds::new(&seed));
+        let environment = Environment {
             memory,
-            seed,
             clock,
-            lines: Default::default(),
-            reports: Default::default(),
-            #[cfg(feature = "redis")]
-            redis,
+            seed,
+            reports: Arc::default(),
+            controls: Controls::default(),
+            key_ids,
         };
-        if stores.nodes().is_some() {
-            stores.reinstall()?;
+        let node = Node::new(self.policy, environment, fleet.clone());
+        if let (Err(_), Some(fleet)) = (&node, fleet) {
+            fleet.leave();
         }
-        self.saved.into_iter().for_each(|saved| saved.restore(&stores));
-        let stores = Arc::new(stores);
-        #[cfg(feature = "redis")]
-        stores.follow_controls();
+        let node = node?;
+        let tickets = Arc::new(TicketRegistry::new(node.clone(), self.max_tickets));
+        let engine = Engine { node, tickets, observer: self.observer };
+        if let Some(saved) = self.saved {
+            saved.restore(&engine.node);
+        }
+        engine.node.follow_fleet();
         if self.reloads {
-            super::follow::start(&stores).map_err(EngineError::Follow)?;
+            super::follow::start(&engine.node).map_err(EngineError::Follow)?;
         }
-        Ok(Engine {
-            desk: Arc::new(Desk::new(self.max_tickets)),
-            stores,
-            observer: self.observer,
-            #[cfg(feature = "redis")]
-            membership,
-        })
+        Ok(engine)
     }
 }
 

@@ -2,30 +2,33 @@
 
 use std::{io, path, sync::Arc, thread};
 
-use super::stores::Stores;
-use crate::{Policy, document::Watch};
+use crate::{Policy, document::Watch, node::Node};
 
-pub(super) fn start(stores: &Arc<Stores>) -> io::Result<()> {
-    let first = stores.loaded.load().policy.clone();
+pub(super) fn start(node: &Arc<Node>) -> io::Result<()> {
+    let first = node.snapshot.load().policy.clone();
     // The program may change its working directory.
     let file = path::absolute(&first.files()[0])?;
     file.metadata()?;
-    let (stores, mut watch) = (Arc::downgrade(stores), Watch::new(std::slice::from_ref(&file)));
+    let (node, mut watch) = (Arc::downgrade(node), Watch::new(std::slice::from_ref(&file)));
     let follow = move || {
         loop {
             thread::sleep(Watch::EVERY);
-            let Some(stores) = stores.upgrade() else { return };
+            let Some(node) = node.upgrade() else { return };
             if watch.poll().is_none() {
                 continue;
             }
             let loaded = Policy::load(&file);
             watch.follow(loaded.as_ref().map_or_else(|error| error.files(), Policy::files));
-            match loaded.map_err(Into::into).and_then(|policy| {
-                let is_news = policy.version() != stores.loaded.load().policy.version();
-                is_news.then(|| stores.reload(policy)).transpose()
-            }) {
-                Ok(Some(())) => tracing::info!("rate limit policy reloaded"),
-                Ok(None) => {}
+            let reload = |policy: Policy| {
+                let is_new = policy.version() != node.snapshot.load().policy.version();
+                if is_new {
+                    node.reload(policy)?;
+                }
+                Ok::<_, super::EngineError>(is_new)
+            };
+            match loaded.map_err(Into::into).and_then(reload) {
+                Ok(true) => tracing::info!("rate limit policy reloaded"),
+                Ok(false) => {}
                 Err(error) => {
                     watch.retry();
                     tracing::error!("reload failed, and the old policy stays in force: {error}")

@@ -1,43 +1,27 @@
-//! Attributes → charges → store → decision.
-//!
-//! A request is first *planned*, which reads only the policy and is the one step that can fail.
-//! Then its charges go to the store together, and the outcomes become the [`Decision`].
+//! The library's entry point. It plans a request, runs the plan, and returns the decision.
 
 mod builder;
-mod call;
-pub(crate) mod decision;
-mod explain;
-#[cfg(feature = "redis")]
-mod fleet;
+mod dispatch;
+mod driver;
 mod follow;
-mod loaded;
-pub(crate) mod operate;
+mod observer;
 mod pending;
-mod plan;
-mod recycled;
-mod stores;
+mod saved_state;
 mod wait;
-mod work;
 
 use std::{fmt, sync::Arc};
 
 use arc_swap::Guard;
-use tidegate_core::Micros;
 
 use crate::{
-    MemoryUsage, Policy, Request, RequestError,
-    policy::attributes::{Completion, Source},
+    Decision, MemoryUsage, Policy, Request, RequestError, Signals, admission::Options, node::Node,
+    plan::Plan, store::Access, ticket::TicketRegistry,
 };
 pub use builder::{EngineBuilder, EngineError};
-pub use call::{Call, CallDecision, Descriptor, DescriptorStatus};
-pub use decision::Decision;
-pub use explain::{Explanation, LimitExplanation};
-use loaded::Loaded;
+pub(crate) use observer::describe;
+pub use observer::{Decided, Description, Observer};
 pub use pending::Pending;
-use plan::{Denial, Plan};
-use stores::Stores;
-use work::{Admission, Desk};
-pub use work::{Ending, Signals, Ticket, TicketError};
+pub use saved_state::{SavedState, StateError};
 
 /// Enforces a [`Policy`]. A request is charged to every limit that applies, or to none.
 ///
@@ -61,12 +45,9 @@ pub use work::{Ending, Signals, Ticket, TicketError};
 ///
 /// Share it between threads by reference or in an `Arc`.
 pub struct Engine {
-    /// First, so that its tickets are released while Redis is still there.
-    desk: Arc<Desk>,
-    stores: Arc<Stores>,
-    observer: Option<Arc<dyn operate::Observer>>,
-    #[cfg(feature = "redis")]
-    membership: Option<crate::store::redis::Membership>,
+    pub(crate) node: Arc<Node>,
+    tickets: Arc<TicketRegistry>,
+    observer: Option<Arc<dyn Observer>>,
 }
 
 impl Engine {
@@ -87,117 +68,29 @@ impl Engine {
 
     /// Decides a request, and charges it if it is allowed. It may block this thread for Redis or
     /// in a queue for a permit, so in async code use [`submit`](Self::submit).
+    ///
+    /// The decision holds the request's permits, so keep it for as long as the work lasts.
     pub fn check(&self, request: &Request<'_>) -> Result<Decision, RequestError> {
-        self.submit_from(request).map(Pending::wait)
+        self.start(request, Options::of(request)).map(Pending::wait)
     }
 
     /// As [`check`](Self::check), but never blocks: `engine.submit(&request)?.await`.
     pub fn submit(&self, request: &Request<'_>) -> Result<Pending, RequestError> {
-        self.submit_from(request)
+        self.start(request, Options::of(request))
     }
 
-    /// Submits each request on its own, in order. If one is malformed, none is charged, and the
-    /// error comes with its position. None waits for a permit, which one before it may be holding.
-    pub fn submit_each(
-        &self,
-        requests: &[Request<'_>],
-    ) -> Result<Vec<Pending>, (usize, RequestError)> {
-        let (loaded, now) = self.stores.current();
-        let loaded = Guard::into_inner(loaded);
-        let mut plans: Vec<Plan> = requests.iter().map(|_| Plan::default()).collect();
-        for (position, (request, plan)) in requests.iter().zip(&mut plans).enumerate() {
-            loaded.plan(request, now, plan).map_err(|error| (position, error))?;
-        }
-        let charge = |plan| {
-            self.charge(Guard::from_inner(loaded.clone()), plan, now, Completion::ByTicket, false)
-        };
-        Ok(plans.iter().map(charge).collect())
-    }
-
-    #[inline]
-    pub(crate) fn submit_from(&self, source: &impl Source) -> Result<Pending, RequestError> {
-        let (loaded, now) = self.stores.current();
-        let mut plan = Plan::default();
-        loaded.plan(source, now, &mut plan)?;
-        Ok(self.charge(loaded, &plan, now, source.completion(), true))
-    }
-
-    #[inline]
-    fn charge(
-        &self,
-        loaded: Guard<Arc<Loaded>>,
-        plan: &Plan,
-        now: Micros,
-        completion: Completion,
-        may_queue: bool,
-    ) -> Pending {
-        let stores = &self.stores;
-        plan.skipped.iter().for_each(|&(limit, event)| loaded.tally(limit).note(event));
-        if plan.denial.is_some() {
-            let decision = Decision::new(loaded, now, plan.denial);
-            decision.count();
-            return Pending::ready(decision);
-        }
-        if plan.is_work {
-            if completion == Completion::ByTicket
-                && plan.needs_ticket(&loaded)
-                && self.desk.is_full(now)
-            {
-                return Pending::ready(Decision::new(loaded, now, Some(Denial::NoRoomForTicket)));
-            }
-            let caller = Arc::<pending::Caller>::default();
-            let admission = Admission::new(
-                stores.clone(),
-                Guard::into_inner(loaded),
-                caller.clone(),
-                plan,
-                now,
-            );
-            return Pending::start(
-                stores,
-                Some(caller),
-                admission.run(completion != Completion::Never, may_queue),
-            );
-        }
-        if loaded.nodes.is_some() && !plan.charges.is_empty() {
-            let (shared, loaded, charges) = (
-                stores.clone(),
-                Guard::into_inner(loaded),
-                plan.charges.iter().copied().collect::<recycled::Recycled<_>>(),
-            );
-            let caller = plan.patience.map(|_| Arc::<pending::Caller>::default());
-            return Pending::start(stores, caller.clone(), async move {
-                let charged = shared.charge(&loaded, &charges, true, caller.as_deref()).await;
-                Decision::of_charges(Guard::from_inner(loaded), &charges, &charged, now)
-            });
-        }
-        Pending::ready(Decision::in_memory(loaded, &plan.charges, now))
-    }
-
-    /// Takes a backend's own readings, for `adapt`. Each is good for ten seconds.
-    pub fn report(&self, signals: Signals) {
-        self.take_report(signals, false);
-    }
-
-    /// As [`report`](Self::report), for this machine's CPU and memory. The worse of the two counts.
-    pub fn report_own_machine(&self, signals: Signals) {
-        self.take_report(signals, true);
-    }
-
-    fn take_report(&self, signals: Signals, is_own_machine: bool) {
-        let (Stores { loaded, reports, .. }, now) = (&*self.stores, self.stores.clock.now());
-        // Limits catch up with the time only when asked, so let them hear the old readings first.
-        let loaded = loaded.load();
-        for (limit, counters) in loaded.policy.limits.iter().zip(&loaded.counters) {
-            counters.live.moved(limit, reports, now);
-        }
-        reports.set(signals, is_own_machine, now);
-    }
-
-    /// The last known number of live nodes in the fleet, this one included. `None` without Redis.
-    #[inline]
-    pub fn nodes(&self) -> Option<u64> {
-        self.stores.nodes()
+    /// The decision that [`submit`](Self::submit) would give now. Nothing is charged, held or counted.
+    ///
+    /// ```
+    /// # use tidegate::{Engine, Request};
+    /// let engine = Engine::new("limits: [{name: exports, rate: 1/h}]".parse()?)?;
+    /// assert!(engine.peek(&Request::new())?.wait().is_allowed());
+    /// assert!(engine.check(&Request::new())?.is_allowed());
+    /// assert!(!engine.peek(&Request::new())?.wait().is_allowed());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn peek(&self, request: &Request<'_>) -> Result<Pending, RequestError> {
+        self.start(request, Options { access: Access::Peek, ..Options::of(request) })
     }
 
     /// Puts a new policy in force. Nothing is refilled: a key keeps what it has used for as long as
@@ -214,58 +107,119 @@ impl Engine {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn reload(&self, policy: Policy) -> Result<(), EngineError> {
-        self.stores.reload(policy)
-    }
-
-    #[cfg(any(feature = "tower", feature = "macros"))]
-    pub(crate) fn clock(&self) -> &crate::Clock {
-        &self.stores.clock
+        Ok(self.node.reload(policy)?)
     }
 
     /// The policy in force.
     pub fn policy(&self) -> Arc<Policy> {
-        self.stores.loaded.load().written.clone()
+        self.node.snapshot.load().policy.clone()
+    }
+
+    /// Takes a backend's own readings, for `adapt`. Each is good for ten seconds.
+    pub fn report(&self, signals: Signals) {
+        self.take_report(signals, false);
+    }
+
+    fn take_report(&self, signals: Signals, is_own_machine: bool) {
+        let now = self.node.clock().now();
+        // Limits catch up with the time only when asked, so let them see the old readings first.
+        for limit in &self.node.snapshot.load().limits {
+            limit.state.controllers.scale(&limit.state.spec, now);
+        }
+        self.node.environment.reports.set(signals, is_own_machine, now);
+    }
+}
+
+/// What `tidegate serve` needs beyond the library's interface. These may change in any release.
+#[doc(hidden)]
+impl Engine {
+    /// Submits each request on its own, in order, or peeks at those that are paired with `true`. If one is
+    /// malformed, none is charged, and the error comes with its position. None waits for a permit, which
+    /// one before it may be holding.
+    pub fn submit_each<'r>(
+        &self,
+        requests: impl IntoIterator<Item = (&'r Request<'r>, bool)>,
+    ) -> Result<Vec<Pending>, (usize, RequestError)> {
+        let (snapshot, now) = (self.node.snapshot.load_full(), self.node.clock().now());
+        let mut plans = Vec::new();
+        for (position, (request, is_peek)) in requests.into_iter().enumerate() {
+            let mut plan = Plan::default();
+            plan.request(&snapshot, request, now).map_err(|error| (position, error))?;
+            let access = if is_peek { Access::Peek } else { Access::Write };
+            plans.push((plan, Options { access, may_queue: false, ..Options::of(request) }));
+        }
+        let start = |(plan, options): &(Plan<'_>, Options)| {
+            self.run(plan, &snapshot, *options, now).into_pending(
+                Guard::from_inner(snapshot.clone()),
+                *options,
+                now,
+            )
+        };
+        Ok(plans.iter().map(start).collect())
+    }
+
+    /// The tickets that callers in other processes hold as text.
+    pub fn tickets(&self) -> &Arc<TicketRegistry> {
+        &self.tickets
+    }
+
+    /// As [`report`](Self::report), for this machine's CPU and memory. The worse of the two counts.
+    pub fn report_own_machine(&self, signals: Signals) {
+        self.take_report(signals, true);
     }
 
     /// [`Policy::trusts_proxy`], without the cost of taking the policy.
     pub fn trusts_proxy(&self, ip: std::net::IpAddr) -> bool {
-        self.stores.loaded.load().policy.trusts_proxy(ip)
+        self.node.snapshot.load().policy.trusts_proxy(ip)
     }
 
     /// Reclaims idle counters and lapsed tickets. Requests do this as they pass, so calling it ten
-    /// times a second matters only while there are none, and for tickets handed out in a fleet.
+    /// times a second matters only while there are none, and to learn of tickets that other nodes finished.
     pub fn reclaim(&self) {
-        self.tend_tickets();
-        self.stores.memory.sweep_if_due(self.stores.clock.now());
+        self.tickets.maintain();
+        self.node.store.memory.sweep_if_due(self.node.clock().now());
     }
 
     /// How many counters are held, and in how much memory.
     pub fn memory_usage(&self) -> MemoryUsage {
-        self.stores.memory.usage()
+        self.node.store.memory.usage()
+    }
+
+    /// The last known number of live nodes in the fleet, this one included. `None` without Redis.
+    #[inline]
+    pub fn nodes(&self) -> Option<u64> {
+        self.node.snapshot.load().nodes
+    }
+
+    /// Why Redis, or a part of a Cluster, cannot be used at the moment. `None` if all is well.
+    pub fn store_error(&self) -> Option<String> {
+        self.node.shared()?.health().error
+    }
+
+    /// Gives back unspent leases and stops counting as a node, as dropping the engine does. From then
+    /// on, `on_store_error` decides. Blocks for up to a second.
+    pub fn leave_fleet(&self) {
+        if let Some(fleet) = &self.node.store.fleet {
+            fleet.leave();
+        }
+    }
+
+    /// Deletes every key under the engine's prefix, for the whole fleet. For cleaning up after tests.
+    pub fn delete_redis_keys(&self) -> Result<(), String> {
+        self.node.shared().map_or(Ok(()), |shared| shared.purge())
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        // The permits are released while the fleet can still be reached.
+        self.tickets.release_all();
+        self.leave_fleet();
     }
 }
 
 impl fmt::Debug for Engine {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.debug_struct("Engine").field("policy", &self.policy()).finish_non_exhaustive()
-    }
-}
-
-#[cfg(feature = "redis")]
-impl Engine {
-    /// Why Redis, or a part of a Cluster, cannot be used at the moment. `None` if all is well.
-    pub fn redis_trouble(&self) -> Option<String> {
-        self.stores.redis.as_ref()?.trouble()
-    }
-
-    /// Gives back unspent leases and stops counting as a node, as dropping the engine does. From then
-    /// on, `on_store_error` decides. Blocks for up to a second.
-    pub fn leave_fleet(&self) {
-        self.membership.iter().for_each(|membership| membership.leave());
-    }
-
-    /// Deletes every key under the engine's prefix, for the whole fleet. For cleaning up after tests.
-    pub fn delete_redis_keys(&self) -> Result<(), crate::RedisError> {
-        self.stores.redis.iter().try_for_each(|redis| redis.delete_everything())
     }
 }

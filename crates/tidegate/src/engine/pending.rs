@@ -3,44 +3,39 @@
 use std::{
     future::poll_fn,
     pin::Pin,
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicBool, Ordering::SeqCst},
-    },
+    sync::{Arc, atomic::Ordering::SeqCst},
     task::{Context, Poll, Waker, ready},
 };
 
-use super::{Decision, stores::Stores};
+use tidegate_core::Micros;
+
+use super::driver::{Caller, Driver};
+use crate::{Decision, admission::Entry, node::Uncancellable};
 
 /// A decision that may have to come from Redis, or wait in a queue for a permit. Await it on any
 /// runtime, or [`wait`](Self::wait).
 ///
-/// Dropping it gives up its place in a queue, and whatever it had been charged while it waited. In no
-/// case is a request left charged to only some of its limits.
+/// Dropping it gives up its place in a queue, and whatever it had been charged while it waited. A request
+/// is never left charged to only some of its limits.
 #[must_use = "a request that is not allowed should not go ahead"]
 pub struct Pending(Progress);
 
 enum Progress {
     Ready(Decision),
-    Working(Working),
+    Running(Running),
     Taken,
 }
 
-struct Working {
-    work: Option<Pin<Box<dyn Future<Output = Decision> + Send>>>,
-    caller: Option<Arc<Caller>>,
-    stores: Arc<Stores>,
+struct Running {
+    caller: Arc<Caller>,
+    work: Uncancellable<Decision>,
 }
 
-/// What a request that may queue and its [`Pending`] tell each other.
-#[derive(Default)]
-pub(super) struct Caller {
-    pub(super) has_left: AtomicBool,
-    /// It waits for its turn or for a time, and not for Redis.
-    pub(super) is_queued: AtomicBool,
-    /// Redis was too slow, and it has been decided without. This says whether it was allowed.
-    #[cfg_attr(not(feature = "redis"), allow(dead_code))]
-    pub(super) superseded: OnceLock<bool>,
+impl Drop for Running {
+    /// The work is dropped after this, and goes on without waiting any more.
+    fn drop(&mut self) {
+        self.caller.has_left.store(true, SeqCst);
+    }
 }
 
 impl Pending {
@@ -50,38 +45,37 @@ impl Pending {
     }
 
     /// Takes the first step here, so that requests are served in the order of their submission.
-    pub(super) fn start(
-        stores: &Arc<Stores>,
-        caller: Option<Arc<Caller>>,
-        work: impl Future<Output = Decision> + Send + 'static,
-    ) -> Self {
-        let mut work = Box::pin(work);
-        match work.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+    pub(super) fn start(driver: Driver, entries: Vec<Entry>, now: Micros) -> Self {
+        let (caller, node) = (driver.caller.clone(), driver.node.clone());
+        let mut work = Uncancellable::new(node, driver.run(entries, now));
+        match Pin::new(&mut work).poll(&mut Context::from_waker(Waker::noop())) {
             Poll::Ready(decision) => Self::ready(decision),
-            Poll::Pending => Self(Progress::Working(Working {
-                work: Some(work),
-                caller,
-                stores: stores.clone(),
-            })),
+            Poll::Pending => Self(Progress::Running(Running { caller, work })),
         }
     }
 
-    /// The decision, if it has been made and says that there is nothing to wait for.
-    #[cfg(feature = "tower")]
+    /// The decision, if it was made at once.
     #[inline]
-    pub(crate) fn take_if_final(&mut self) -> Option<Decision> {
-        let is_final = matches!(&self.0, Progress::Ready(decision) if decision.delay().is_zero());
-        match is_final.then(|| std::mem::replace(&mut self.0, Progress::Taken))? {
+    pub(crate) fn take_if_ready(&mut self) -> Option<Decision> {
+        match std::mem::replace(&mut self.0, Progress::Taken) {
             Progress::Ready(decision) => Some(decision),
-            _ => None,
+            other => {
+                self.0 = other;
+                None
+            }
         }
+    }
+
+    /// Whether the request waits for its turn or for a permit, and not for the store.
+    pub(crate) fn is_waiting(&self) -> bool {
+        matches!(&self.0, Progress::Running(running) if running.caller.is_waiting.load(SeqCst))
     }
 
     /// Drops it for a decision that was made without Redis. What Redis has charged stays only if that one
-    /// `is_allowed`, and this node's own counters are not charged again.
-    pub(super) fn supersede(self, is_allowed: bool) {
-        if let Progress::Working(Working { caller: Some(caller), .. }) = &self.0 {
-            let _ = caller.superseded.set(is_allowed);
+    /// `is_allowed`, and this node's own counters are not charged twice.
+    pub(crate) fn supersede(self, is_allowed: bool) {
+        if let Progress::Running(running) = &self.0 {
+            let _ = running.caller.superseded.set(is_allowed);
         }
     }
 
@@ -98,19 +92,15 @@ impl Pending {
     /// [`ManualClock`](crate::ManualClock), call it again after each step of time.
     #[inline]
     pub fn wait_unless_queued(&mut self) -> Option<Decision> {
-        if matches!(self.0, Progress::Ready(_))
-            && let Progress::Ready(decision) = std::mem::replace(&mut self.0, Progress::Taken)
-        {
+        if let Some(decision) = self.take_if_ready() {
             return Some(decision);
         }
-        pollster::block_on(poll_fn(|context| match (Pin::new(&mut *self).poll(context), &self.0) {
-            (Poll::Pending, Progress::Working(Working { caller, .. }))
-                if !caller.as_ref().is_some_and(|caller| caller.is_queued.load(SeqCst)) =>
-            {
-                Poll::Pending
+        pollster::block_on(poll_fn(|context| match Pin::new(&mut *self).poll(context) {
+            Poll::Ready(decision) => Poll::Ready(Some(decision)),
+            Poll::Pending if self.is_waiting() || matches!(self.0, Progress::Taken) => {
+                Poll::Ready(None)
             }
-            (Poll::Pending, _) => Poll::Ready(None),
-            (Poll::Ready(decision), _) => Poll::Ready(Some(decision)),
+            Poll::Pending => Poll::Pending,
         }))
     }
 }
@@ -119,27 +109,12 @@ impl Future for Pending {
     type Output = Decision;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Decision> {
-        if let Progress::Working(Working { work: slot @ Some(_), .. }) = &mut self.0 {
-            let decision =
-                ready!(slot.as_mut().map_or(Poll::Pending, |work| work.as_mut().poll(context)));
-            *slot = None;
+        if let Progress::Running(running) = &mut self.0 {
+            let decision = ready!(Pin::new(&mut running.work).poll(context));
             self.0 = Progress::Taken;
             return Poll::Ready(decision);
         }
-        match std::mem::replace(&mut self.0, Progress::Taken) {
-            Progress::Ready(decision) => Poll::Ready(decision),
-            _ => Poll::Pending,
-        }
-    }
-}
-
-impl Drop for Working {
-    /// Stopping half way would leave some limits charged and others not.
-    fn drop(&mut self) {
-        if let Some(work) = self.work.take() {
-            self.caller.iter().for_each(|caller| caller.has_left.store(true, SeqCst));
-            self.stores.see_through(Box::pin(async { drop(work.await) }));
-        }
+        self.take_if_ready().map_or(Poll::Pending, Poll::Ready)
     }
 }
 

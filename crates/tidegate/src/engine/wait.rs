@@ -2,20 +2,20 @@
 
 use std::time::Duration;
 
-use tidegate_core::Micros;
+use tidegate_core::{Micros, SECOND};
 
-use super::{Decision, Engine, Pending, plan::Plan};
-use crate::{Refused, Request, clock::micros, policy::attributes::Completion};
+use super::Engine;
+use crate::{Decision, Refused, Request, RequestError, admission::Options, clock::micros};
 
-/// How soon it sees a reload that has raised the limit.
-const LONGEST_SLEEP: Duration = Duration::from_secs(1);
+/// How soon a waiting caller sees a reload that has raised the limit.
+const MAX_SLEEP: Micros = SECOND;
 
 impl Engine {
     /// Waits until the request is allowed and its turn has come. It gives up as soon as it is clear that
     /// this would take longer than `timeout`. Use it to pace calls to something else, across a fleet.
     ///
     /// Callers that wait are not served in order, unless the limit has a queue. Dropping the future while it
-    /// is in such a queue leaves the request charged.
+    /// is in such a queue gives its turn back, unless a later turn has been booked.
     ///
     /// ```
     /// # use std::time::Duration;
@@ -32,49 +32,41 @@ impl Engine {
         request: &Request<'_>,
         timeout: Duration,
     ) -> Result<Decision, Refused> {
-        let clock = &self.stores.clock;
+        let clock = self.node.clock();
         let deadline = clock.now().saturating_add(micros(timeout));
         loop {
-            let decision = self.submit_by(request, deadline)?.await;
+            let timeout = Some(deadline.saturating_sub(clock.now()));
+            let decision = self
+                .start(request, Options { timeout, ..Options::of(request).waiting_for_turn() })?
+                .await;
             if decision.is_allowed() {
-                return Ok(self.when_due(decision).await);
+                return Ok(decision);
             }
             let now = clock.now();
-            match decision.retry_after().filter(|wait| {
-                !decision.is_too_late && now.saturating_add(micros(*wait)) <= deadline
-            }) {
-                Some(wait) => {
-                    // Each refusal may be a strike or a charge, so those are not repeated early.
-                    let is_harmless =
-                        !decision.deciding_limit().is_some_and(|limit| limit.is_more_than_a_rate());
-                    drop(decision);
-                    clock
-                        .sleep_until(
-                            now + micros(if is_harmless { wait.min(LONGEST_SLEEP) } else { wait }),
-                        )
-                        .await;
-                }
-                None => return Err(Refused::from(&decision)),
+            let Some(mut wait) = decision.retry_after().map(micros) else {
+                return Err((&decision).into());
+            };
+            if decision.summary.is_too_late || now.saturating_add(wait) > deadline {
+                return Err((&decision).into());
             }
+            // Each refusal by a limit that is more than a rate may be a strike or a charge, so that is not asked early.
+            if !decision.deciding_limit().is_some_and(|limit| limit.needs_admission()) {
+                wait = wait.min(MAX_SLEEP);
+            }
+            drop(decision);
+            clock.sleep_until(now.saturating_add(wait)).await;
         }
     }
+}
 
-    fn submit_by(&self, request: &Request<'_>, deadline: Micros) -> Result<Pending, Refused> {
-        let (loaded, now) = self.stores.current();
-        let mut plan = Plan::default();
-        loaded.plan(request, now, &mut plan)?;
-        plan.wait_at_most(deadline.saturating_sub(now), &loaded);
-        Ok(self.charge(loaded, &plan, now, Completion::ByTicket, true))
+impl From<&Decision> for Refused {
+    fn from(decision: &Decision) -> Self {
+        Self::by_limit(decision.status(), decision.limit(), decision.retry_after())
     }
+}
 
-    /// Waits out an allowed decision's delay.
-    pub(crate) async fn when_due(&self, mut decision: Decision) -> Decision {
-        let (clock, delay) = (&self.stores.clock, micros(decision.delay()));
-        if delay > 0 {
-            clock.sleep_until(clock.now().saturating_add(delay)).await;
-            decision.waited += delay;
-            decision.forget_delay();
-        }
-        decision
+impl From<RequestError> for Refused {
+    fn from(error: RequestError) -> Self {
+        Self::by_mistake(error)
     }
 }

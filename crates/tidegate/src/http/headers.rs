@@ -9,8 +9,8 @@ use tidegate_core::{Micros, Retry, SECOND};
 use crate::{
     Decision,
     clock::micros,
-    engine::decision::Applied,
-    policy::limit::{Kind, Limit, Tier},
+    decision::LimitResult,
+    snapshot::{Binding, Role},
 };
 
 static RETRY_AFTER: HeaderName = header::RETRY_AFTER;
@@ -28,40 +28,36 @@ pub(super) const EXPOSED: HeaderValue = HeaderValue::from_static(
 /// The largest integer that a structured field can hold.
 const LARGEST: u64 = 999_999_999_999_999;
 
-/// The parts of one limit's headers that never change.
-pub(crate) struct Labels {
-    /// A structured-field string. It can hold only ASCII, so the rest is percent-encoded.
-    name: String,
-    /// One for each tier.
-    policies: Vec<String>,
-}
-
-impl Labels {
-    pub(crate) fn new(limit: &Limit) -> Self {
+/// The parts of a binding's headers that never change: the limit's name, and its entry in `RateLimit-Policy`.
+#[inline]
+fn labels(binding: &Binding) -> &[String; 2] {
+    binding.header_labels.get_or_init(|| {
+        // A structured field's string can hold only ASCII, so the rest is percent-encoded.
         const ESCAPED: &AsciiSet = &CONTROLS.add(b'"').add(b'\\').add(b'%');
+        let limit = &binding.limit.spec;
         let name = format!("\"{}\"", utf8_percent_encode(&limit.name, ESCAPED));
-        let policies = limit.tiers.iter().map(|tier| match limit.kind {
-            Kind::Rate => rate_policy(&name, tier, (1, 1)),
-            _ => format!("{name};q={};qu=\"concurrent-requests\"", tier.rule.capacity()),
-        });
-        Self { policies: policies.collect(), name }
-    }
-}
-
-fn rate_policy(name: &str, tier: &Tier, (times, over): (u64, u64)) -> String {
-    let (count, seconds) = tier.quota.rate.per_whole_seconds();
-    let in_force = (u128::from(count) * u128::from(times) / u128::from(over)) as u64;
-    format!("{name};q={};w={seconds}", in_force.clamp(count.min(1), LARGEST))
+        if binding.holds_permits() {
+            let policy =
+                format!("{name};q={};qu=\"concurrent-requests\"", binding.tier.rule.capacity());
+            return [name, policy];
+        }
+        let (times, over) =
+            if let Role::Throttle(scale) = binding.role { scale.fraction(limit) } else { (1, 1) };
+        let (count, seconds) = binding.tier.quota.rate.per_whole_seconds();
+        let in_force = (u128::from(count) * u128::from(times) / u128::from(over)) as u64;
+        let policy = format!("{name};q={};w={seconds}", in_force.clamp(count.min(1), LARGEST));
+        [name, policy]
+    })
 }
 
 /// The values are written one after another, and then share that one allocation.
-struct Lines {
+struct HeaderText {
     text: Vec<u8>,
     /// Each header, and where its value ends.
     ends: SmallVec<[(&'static HeaderName, usize); 6]>,
 }
 
-impl Lines {
+impl HeaderText {
     #[inline]
     fn text(&mut self, text: &str) -> &mut Self {
         self.text.extend_from_slice(text.as_bytes());
@@ -112,7 +108,7 @@ impl Decision {
     /// Each of those headers, for a response that is not a `HeaderMap`.
     #[inline]
     pub fn headers(&self) -> impl ExactSizeIterator<Item = (&'static HeaderName, Bytes)> + use<> {
-        let mut lines = Lines { text: Vec::with_capacity(192), ends: SmallVec::new() };
+        let mut lines = HeaderText { text: Vec::with_capacity(192), ends: SmallVec::new() };
         self.write_lines(&mut lines);
         let (text, mut start) = (Bytes::from(lines.text), 0);
         lines
@@ -121,47 +117,49 @@ impl Decision {
             .map(move |(name, end)| (name, text.slice(std::mem::replace(&mut start, end)..end)))
     }
 
-    fn write_lines(&self, value: &mut Lines) {
+    fn write_lines(&self, value: &mut HeaderText) {
         if let Some(wait) = self.retry_after() {
             value.number(whole_seconds(micros(wait))).finish(&RETRY_AFTER);
         }
         // A breaker has no amounts to report.
-        let has_amounts = |applied: &&Applied| !self.limit_of(applied).tiers.is_empty();
+        let has_amounts = |result: &&LimitResult| self.binding_of(result).role != Role::Breaker;
         let Some(deciding) = self.deciding().filter(has_amounts) else { return };
-        let (outcome, labels) = (&deciding.outcome, &self.loaded.labels);
+        let outcome = &deciding.outcome;
         let remaining = outcome.remaining();
         value.number(outcome.capacity()).finish(&LIMIT);
         value.number(remaining).finish(&REMAINING);
-        value.number(whole_seconds(self.now.saturating_add(outcome.reset_after()))).finish(&RESET);
+        value
+            .number(whole_seconds(self.summary.decided.saturating_add(outcome.reset_after())))
+            .finish(&RESET);
 
-        let start = value.text.len();
-        for (nth, applied) in self.applied.iter().enumerate().filter(|(_, one)| has_amounts(one)) {
+        let (start, results) = (value.text.len(), self.results.enforced());
+        for (nth, result) in results.iter().enumerate().filter(|(_, result)| has_amounts(result)) {
             // Several descriptors may have reached one limit.
-            if applied.descriptor > 0
-                && self.applied[..nth].iter().any(|earlier| earlier.limit == applied.limit)
+            if result.descriptor > 0
+                && results[..nth].iter().any(|earlier| earlier.limit == result.limit)
             {
                 continue;
             }
-            let (limit, label, tier) =
-                (self.limit_of(applied), &labels[applied.limit as usize], applied.tier as usize);
+            let binding = self.binding_of(result);
+            let [name, policy] = labels(binding);
             value.text(if value.text.len() == start { "" } else { ", " });
-            match applied.moved {
-                Some(moved) => {
-                    value.text(&rate_policy(&label.name, &limit.tiers[tier], moved.fraction(limit)))
-                }
-                None if limit.auto_min().is_some() => value
-                    .text(&label.name)
+            if binding.limit.spec.auto_min().is_some() {
+                value
+                    .text(name)
                     .text(";q=")
-                    .number(applied.outcome.capacity())
-                    .text(";qu=\"concurrent-requests\""),
-                None if self.is_descriptors_own(applied) => value
-                    .text(&label.name)
+                    .number(result.outcome.capacity())
+                    .text(";qu=\"concurrent-requests\"");
+            } else if binding.limit.is_descriptors_own {
+                let period = whole_seconds(binding.tier.quota.rate.period());
+                value
+                    .text(name)
                     .text(";q=")
-                    .number(applied.outcome.capacity())
+                    .number(result.outcome.capacity())
                     .text(";w=")
-                    .number(whole_seconds(limit.tiers[tier].quota.rate.period())),
-                None => value.text(&label.policies[tier]),
-            };
+                    .number(period);
+            } else {
+                value.text(policy);
+            }
         }
         value.finish(&POLICY);
 
@@ -170,7 +168,7 @@ impl Decision {
             Some(Retry::After(wait)) => outcome.more_after().min(wait),
             _ => outcome.more_after(),
         };
-        value.text(&labels[deciding.limit as usize].name).text(";r=").number(remaining);
+        value.text(&labels(self.binding_of(deciding))[0]).text(";r=").number(remaining);
         value.text(";t=").number(whole_seconds(more_after)).finish(&STANDING);
     }
 }

@@ -19,9 +19,10 @@ mod headers;
 #[cfg(feature = "tower")]
 mod layer;
 mod refusal;
+#[cfg(any(feature = "axum", feature = "tonic"))]
+mod refused;
 mod request;
 
-pub(crate) use headers::Labels;
 #[cfg(feature = "tower")]
 pub use layer::{InFlight, RateLimit, RateLimitLayer, ResponseBody, ResponseFuture};
 pub use refusal::error_response;

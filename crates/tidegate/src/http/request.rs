@@ -6,7 +6,9 @@ use http::{HeaderName, HeaderValue, header, request::Parts};
 
 use crate::{
     Decision, Engine, Pending, RequestError,
-    policy::attributes::{Completion, Peer, Source, fields::decode_text},
+    admission::Options,
+    policy::attributes::fields::decode_text,
+    request::{Peer, Reporting, Source},
 };
 
 static FORWARDED_METHOD: HeaderName = HeaderName::from_static("x-forwarded-method");
@@ -53,18 +55,28 @@ impl Engine {
         self.submit_http(request).map(Pending::wait)
     }
 
-    /// As [`observe`](Self::observe), for an HTTP request.
-    #[inline]
-    pub fn observe_http(&self, request: &HttpRequest<'_>, decision: &Decision) {
-        self.observe_from(request, decision);
-    }
-
     /// As [`submit`](Self::submit), for an HTTP request at a cost of 1.
     pub fn submit_http(&self, request: &HttpRequest<'_>) -> Result<Pending, RequestError> {
+        self.start_http(request, Options::of(request))
+    }
+
+    /// As [`submit_http`](Self::submit_http), but it waits out any delay, and shows the observer the decision.
+    #[doc(hidden)]
+    pub async fn admit_http(&self, request: &HttpRequest<'_>) -> Result<Decision, RequestError> {
+        let decision = self.start_http(request, Options::of(request).waiting_for_turn())?.await;
+        self.observe_from(request, &decision);
+        Ok(decision)
+    }
+
+    fn start_http(
+        &self,
+        request: &HttpRequest<'_>,
+        options: Options,
+    ) -> Result<Pending, RequestError> {
         if request.is_from_gateway() && request.values("path").all(|uri| uri.is_empty()) {
             return Err(RequestError::MissingUri);
         }
-        self.submit_from(request)
+        self.start(request, options)
     }
 }
 
@@ -100,8 +112,8 @@ impl Source for HttpRequest<'_> {
         1
     }
 
-    fn completion(&self) -> Completion {
-        if self.is_from_gateway() { Completion::Never } else { Completion::Observed }
+    fn reporting(&self) -> Reporting {
+        if self.is_from_gateway() { Reporting::Never } else { Reporting::Observed }
     }
 
     fn is_preflight(&self) -> bool {

@@ -13,7 +13,7 @@ use tidegate_core::{Algorithm, Ask, Quota, QuotaError, Rate, Rule};
 use crate::{
     Clock, Key, MemoryUsage, Verdict,
     clock::micros,
-    lines::Lines,
+    queues::WaitQueues,
     store::memory::{DEFAULT_MAX_MEMORY, Fingerprinter, KnownRule, MemoryStore},
 };
 
@@ -50,7 +50,7 @@ pub struct Limiter {
     rule: KnownRule,
     fingerprinter: Fingerprinter,
     clock: Clock,
-    lines: Lines,
+    queues: WaitQueues,
 }
 
 impl Limiter {
@@ -182,7 +182,7 @@ impl LimiterBuilder {
             rule,
             fingerprinter: Fingerprinter::random(),
             clock,
-            lines: Lines::default(),
+            queues: WaitQueues::default(),
         }
     }
 }

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use tidegate_core::{Ask, Micros, State};
+use tidegate_core::{Adjustment, Ask, MAX_TIME, Micros, State};
 
 use super::Limiter;
 use crate::{Key, Refused, Verdict, clock::Sleep, store::memory::Fingerprint};
@@ -87,7 +87,9 @@ impl Drop for Reservation<'_> {
     fn drop(&mut self) {
         let (Limiter { store, rule, .. }, now) = (self.limiter, self.limiter.clock.now());
         if now < self.turn {
-            store.withdraw(self.key, rule, self.cost, self.turn, now);
+            let withdrawal =
+                Adjustment::Withdraw { amount: self.cost, receipt: MAX_TIME, turn: self.turn };
+            store.adjust(self.key, rule, withdrawal, now);
         }
     }
 }

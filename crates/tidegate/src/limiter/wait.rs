@@ -1,4 +1,4 @@
-//! Waiting for a limiter. A caller stands in line, and is charged only at the moment it may go.
+//! Waiting for a limiter. A caller stands in the queue, and is charged only at the moment it may go.
 
 use std::{
     fmt,
@@ -14,7 +14,7 @@ use super::{Limiter, Reservation};
 use crate::{
     Key, Refused, Verdict,
     clock::{Sleep, micros},
-    lines::{Place, Rank, Turn},
+    queues::{Priority, Turn, WaitQueues, Waiter},
     store::memory::Fingerprint,
 };
 
@@ -31,10 +31,10 @@ pub struct Wait<'a> {
     key: Fingerprint,
     cost: u64,
     deadline: Micros,
-    /// Not for one that may be left unpolled, which would hold up the line.
+    /// Not for one that may be left unpolled, which would hold up the queue.
     takes_a_place: bool,
     /// Taken once it has to wait.
-    place: Option<Place<'a>>,
+    place: Option<Waiter<&'a WaitQueues>>,
     sleep: Option<Sleep>,
     /// For a cost above the burst, which only a bucket's queue can take.
     booked: Option<Reservation<'a>>,
@@ -112,7 +112,7 @@ impl Wait<'_> {
 
     fn step(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Refused>> {
         let (limiter, key) = (self.limiter, self.key);
-        let Limiter { store, rule, clock, lines, .. } = limiter;
+        let Limiter { store, rule, clock, queues, .. } = limiter;
         loop {
             if let Some(booked) = &mut self.booked {
                 return Pin::new(booked).poll(context).map(Ok);
@@ -122,8 +122,8 @@ impl Wait<'_> {
                 Some(_) => continue,
                 None => {
                     !self.takes_a_place
-                        || !lines
-                            .has_anyone_before(key, Rank { is_ordinary: true, arrival: u64::MAX })
+                        || !queues
+                            .has_anyone_before(key, Priority { is_low: true, arrival: u64::MAX })
                 }
             };
             // A bucket's own queue is left alone where the burst will do, as a debt is hard to take back.
@@ -158,9 +158,10 @@ impl Wait<'_> {
                 return refused();
             }
             if self.place.is_none() && self.takes_a_place {
-                self.place = lines.join(
+                self.place = WaitQueues::join(
+                    queues,
                     key,
-                    Rank { is_ordinary: true, arrival: lines.arrive() },
+                    Priority { is_low: true, arrival: queues.arrive() },
                     1,
                     u64::MAX,
                 );

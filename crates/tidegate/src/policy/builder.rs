@@ -40,7 +40,7 @@ impl PolicyBuilder {
         self
     }
 
-    /// Believes the `X-Forwarded-For` of an address or a CIDR range.
+    /// Trusts the `X-Forwarded-For` of an address or a CIDR range.
     pub fn trust_proxy(mut self, range: &str) -> Self {
         push(&mut self.0, "trusted_proxies", range.into());
         self
@@ -61,6 +61,7 @@ impl PolicyBuilder {
     /// Fails as loading the same file would.
     pub fn build(self) -> Result<Policy, LoadError> {
         Policy::from_document(&Document::new("policy", &format!("{:#}", Value::from(self.0))))
+            .map_err(LoadError::without_positions)
     }
 }
 

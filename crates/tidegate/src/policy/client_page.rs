@@ -22,6 +22,7 @@ const ADVICE: &str = include_str!("client_page.md");
 impl Policy {
     /// A Markdown page for the API's clients: the limits for each tier, the headers, and how to back off.
     /// It names no key, customer or address, and no limit that is in shadow.
+    #[doc(hidden)]
     pub fn client_page(&self, title: &str) -> String {
         let mut page = format!("# {}\n\n", escaped(title));
         // Writing to a `String` cannot fail.
@@ -33,7 +34,7 @@ impl Policy {
         let enforced =
             || self.written_limits().iter().filter(|limit| !limit.shadow && !limit.is_unlimited);
         let guards_the_service =
-            |limit: &&Limit| matches!(limit.kind, Kind::Breaker(_)) || limit.auto_min().is_some();
+            |limit: &Limit| matches!(limit.kind, Kind::Breaker(_)) || limit.auto_min().is_some();
         let mut sections = String::new();
         let mut has_hidden =
             self.written_limits().iter().any(|limit| !limit.shadow && !limit.replaces.is_empty());
@@ -53,7 +54,7 @@ impl Policy {
                 "Some clients and requests have terms of their own, which are not listed here.\n",
             );
         }
-        if enforced().any(|limit| guards_the_service(&limit) || limit.moves()) {
+        if enforced().any(|limit| guards_the_service(limit) || limit.is_scaled()) {
             page.push_str("While the service is under strain, it may refuse requests that are within these limits.\n");
         }
         writeln!(page, "{sections}")
@@ -250,7 +251,7 @@ impl Limit {
             self.quota_mode
                 .then(|| "Once it is used up, another quota may still admit the request.".into()),
             self.ban.as_ref().map(|ban| {
-                let lasts = spoken(ban.sentence.quota.rate.period());
+                let lasts = spoken(ban.duration.quota.rate.period());
                 format!("A client that keeps sending after it is refused is blocked for {lasts}.")
             }),
         ];

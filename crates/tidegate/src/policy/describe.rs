@@ -54,11 +54,13 @@ impl fmt::Display for Policy {
 
 impl Policy {
     /// What a limit admits, in one sentence.
+    #[doc(hidden)]
     pub fn summary_of(&self, limit: &str) -> Option<String> {
         Some(self.summary(&self.limits[*self.position_of(limit).ok()? as usize]) + ".")
     }
 
     /// Each different `key` of its limits, such as `user and path`.
+    #[doc(hidden)]
     pub fn key_names(&self) -> Vec<String> {
         let keys = self.written_limits().iter().filter(|limit| !limit.key.is_empty());
         let keys: std::collections::BTreeSet<_> =
@@ -80,7 +82,7 @@ impl Policy {
         if limit.is_unlimited {
             "Unlimited".to_owned()
         } else {
-            format!("{who} {}", limit.allowance(0))
+            format!("{who} {}", limit.own_allowance())
         }
     }
 
@@ -100,7 +102,9 @@ impl Policy {
             return sentences;
         }
         sentences.extend(limit.overrides.iter().map(|special| match special.tier {
-            Some(tier) => format!("When {}: {}", special.selects, limit.allowance(tier)),
+            Some(tier) => {
+                format!("When {}: {}", special.selects, limit.allowance(&limit.tiers[tier]))
+            }
             None => format!("When {}: unlimited", special.selects),
         }));
         if !key.is_empty() {
@@ -196,13 +200,32 @@ fn waiting(queue: Option<u64>, max_wait: Option<Micros>) -> String {
     }
 }
 
+fn breaker_allowance(breaker: tidegate_core::control::BreakerSettings) -> String {
+    let slow =
+        breaker.slow.map(|slow| format!(" or take over {}", spoken(slow))).unwrap_or_default();
+    let (open_for, share, window) =
+        (spoken(breaker.open_for), percent(breaker.errors), spoken(breaker.window));
+    format!(
+        "nothing for {open_for} once {share} of at least {} calls in {window} fail{slow}",
+        breaker.min_calls
+    )
+}
+
 impl Limit {
+    /// What it admits where no override holds.
+    fn own_allowance(&self) -> String {
+        match (self.kind, self.tiers.first()) {
+            (Kind::Breaker(breaker), _) => breaker_allowance(breaker),
+            (_, tier) => tier.map(|tier| self.allowance(tier)).unwrap_or_default(),
+        }
+    }
+
     /// What one of its tiers admits.
-    pub(crate) fn allowance(&self, tier: usize) -> String {
+    pub(crate) fn allowance(&self, tier: &Tier) -> String {
         match self.kind {
-            Kind::Rate => self.tiers[tier].to_string(),
+            Kind::Rate => tier.to_string(),
             Kind::Concurrency(Concurrency { queue, max_wait, auto_min, .. }) => {
-                let (most, waiting) = (self.tiers[tier].rule.capacity(), waiting(queue, max_wait));
+                let (most, waiting) = (tier.rule.capacity(), waiting(queue, max_wait));
                 match auto_min {
                     Some(min) => format!(
                         "as many in flight as the backend can take, from {min} to {most}{waiting}"
@@ -210,18 +233,7 @@ impl Limit {
                     None => format!("{most} in flight at once{waiting}"),
                 }
             }
-            Kind::Breaker(breaker) => {
-                let slow = breaker
-                    .slow
-                    .map(|slow| format!(" or take over {}", spoken(slow)))
-                    .unwrap_or_default();
-                let (open_for, share, window) =
-                    (spoken(breaker.open_for), percent(breaker.errors), spoken(breaker.window));
-                format!(
-                    "nothing for {open_for} once {share} of at least {} calls in {window} fail{slow}",
-                    breaker.min_calls
-                )
-            }
+            Kind::Breaker(breaker) => breaker_allowance(breaker),
         }
     }
 
@@ -254,9 +266,9 @@ impl Limit {
             self.settle_from
                 .as_ref()
                 .map(|header| format!("The charge is corrected to the response's {header}")),
-            self.ban.as_ref().map(|Ban { sentence, strikes }| {
+            self.ban.as_ref().map(|Ban { duration, strikes }| {
                 let (within, lasts) =
-                    (spoken(strikes.quota.rate.period()), spoken(sentence.quota.rate.period()));
+                    (spoken(strikes.quota.rate.period()), spoken(duration.quota.rate.period()));
                 format!(
                     "{} refusals within {within} bring a ban for {lasts}",
                     strikes.rule.capacity() + 1
@@ -270,7 +282,7 @@ impl Limit {
                 format!("Starts at a third of that, and rises to all of it in {}", spoken(length))
             }),
             adapt,
-            self.needs_the_end().then(|| {
+            self.needs_completion().then(|| {
                 "Does not apply at a gateway, which never says how a request ends".to_owned()
             }),
         ];

@@ -8,7 +8,7 @@ use tidegate_core::{
 };
 
 use super::{
-    attributes::Read,
+    attributes::{Attributes, Read},
     matching::{AnyOf, Index},
     spec::{OnMissing, OnStoreError, SyncMode},
 };
@@ -59,18 +59,12 @@ pub(crate) struct Limit {
 }
 
 impl Limit {
-    /// Every rule that its counters use: the tiers, then a ban's two, then the preflights'.
-    pub(crate) fn rules(&self) -> impl Iterator<Item = &Tier> {
-        let of_ban = self.ban.iter().flat_map(|ban| [&ban.sentence, &ban.strikes]);
-        self.tiers.iter().chain(of_ban).chain(&self.preflight)
-    }
-
-    /// Whether a request planned under `old` finds all that it needs here.
-    pub(crate) fn has_counters_of(&self, old: &Self) -> bool {
-        let shape = |limit: &Self| {
-            (limit.tiers.len(), limit.ban.is_some(), limit.moves(), limit.preflight.is_some())
-        };
-        shape(self) == shape(old)
+    /// Whether a request with a rejected credential might have matched it, had that been accepted.
+    pub(crate) fn is_matched_by_credential(&self, attributes: &Attributes) -> bool {
+        let mut conditions = self.selects.matchers.iter().flat_map(|matcher| &matcher.0);
+        self.counts_rejected_by_address
+            && !self.singles_clients_out()
+            && conditions.any(|condition| attributes.of(&condition.read).may_be_rejected)
     }
 
     /// Whether its `match` names particular clients, or it only refuses. A request with a rejected credential is
@@ -82,52 +76,53 @@ impl Limit {
             || self.tiers.first().is_some_and(|tier| tier.rule.capacity() == 0)
     }
 
-    /// Whether it cannot work unless it hears how requests end.
+    /// Whether it cannot work unless it is told how requests complete.
     #[inline]
-    pub(crate) fn needs_the_end(&self) -> bool {
+    pub(crate) fn needs_completion(&self) -> bool {
         !matches!(self.kind, Kind::Rate) || self.count.is_some()
     }
 
-    /// Whether a charge to it may have to be amended when its request ends.
+    /// Whether a charge to it may have to be adjusted when its request completes.
     #[inline]
-    pub(crate) fn holds_until_the_end(&self) -> bool {
-        self.needs_the_end() || self.settle_from.is_some()
+    pub(crate) fn is_settled_on_completion(&self) -> bool {
+        self.needs_completion() || self.settle_from.is_some()
     }
 
     /// Whether charging its counters along with the others is not all there is to it.
     #[inline]
-    pub(crate) fn is_more_than_a_rate(&self) -> bool {
-        self.holds_until_the_end()
-            || self.moves()
+    pub(crate) fn needs_admission(&self) -> bool {
+        self.is_settled_on_completion()
+            || self.is_scaled()
             || self.ban.is_some()
             || self.quota_mode
             || self.charge_refused
     }
 
     #[inline]
-    pub(crate) fn moves(&self) -> bool {
+    pub(crate) fn is_scaled(&self) -> bool {
         self.warm_up.is_some() || self.adapt.is_some()
     }
 
     pub(crate) fn may_delay(&self) -> bool {
-        !self.shadow
-            && self.tiers.iter().any(|tier| tier.quota.queue.or(tier.quota.max_wait()).is_some())
+        !self.shadow && self.tiers.iter().any(Tier::may_delay)
     }
 
-    /// For `concurrency: auto`, the least that its limit can be.
-    pub(crate) fn auto_min(&self) -> Option<u64> {
-        match self.kind {
-            Kind::Concurrency(concurrency) => concurrency.auto_min,
+    #[inline]
+    pub(crate) fn concurrency(&self) -> Option<&Concurrency> {
+        match &self.kind {
+            Kind::Concurrency(concurrency) => Some(concurrency),
             _ => None,
         }
     }
 
+    /// For `concurrency: auto`, the least that its limit can be.
+    pub(crate) fn auto_min(&self) -> Option<u64> {
+        self.concurrency()?.auto_min
+    }
+
     /// How long a permit lasts. Zero for a limit that has none.
     pub(crate) fn hold(&self) -> Micros {
-        match self.kind {
-            Kind::Concurrency(concurrency) => concurrency.hold,
-            _ => 0,
-        }
+        self.concurrency().map_or(0, |concurrency| concurrency.hold)
     }
 }
 
@@ -162,10 +157,10 @@ pub(crate) enum Count {
     Statuses(Vec<u16>),
 }
 
-/// Two more counters for each key. While the sentence is full, the key is banned.
+/// Two more counters for each key. While `duration` is full, the key is banned.
 #[derive(Clone)]
 pub(crate) struct Ban {
-    pub(crate) sentence: Tier,
+    pub(crate) duration: Tier,
     pub(crate) strikes: Tier,
 }
 
@@ -202,6 +197,10 @@ pub(crate) struct Tier {
 impl Tier {
     pub(crate) fn of_valid(quota: Quota) -> Self {
         Self { rule: quota.fraction(1, 1), quota }
+    }
+
+    pub(crate) fn may_delay(&self) -> bool {
+        self.quota.queue.or(self.quota.max_wait()).is_some()
     }
 
     /// Orders tiers by their rate, and then by what they admit at once.

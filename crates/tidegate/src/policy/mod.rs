@@ -22,9 +22,13 @@ use crate::document::{Document, LoadError};
 #[cfg(feature = "jwt")]
 pub use attributes::jwt::{JwksError, RemoteKeys};
 pub use builder::{Limit, PolicyBuilder};
-pub use compile::resources::{Resource, ResourceReport};
-pub use needs::{Input, Needs};
-pub use spec::PolicySpec;
+// These are public for the sake of the `tidegate` command, and may change in any release.
+#[doc(hidden)]
+pub use {
+    compile::resources::{Resource, ResourceReport},
+    needs::{Input, Needs},
+    spec::PolicySpec,
+};
 
 /// A checked policy, ready for an [`Engine`](crate::Engine). `Display` says it in plain words.
 ///
@@ -42,7 +46,7 @@ pub struct Policy {
     pub(crate) deny: Arc<matching::AnyOf>,
     pub(crate) allow: Arc<matching::AnyOf>,
     /// Those of the file, and then one for each of [`Self::DESCRIPTOR_PERIODS`].
-    pub(crate) limits: Vec<limit::Limit>,
+    pub(crate) limits: Vec<Arc<limit::Limit>>,
     /// Whose descriptors may bring a limit of their own. `None`: every domain's.
     pub(crate) descriptor_limits: Option<Vec<String>>,
     /// Over the limits' `match`.
@@ -69,7 +73,7 @@ impl Policy {
     pub(crate) const DESCRIPTOR_PERIODS: [u64; 6] =
         [1, 60, 3_600, 86_400, 30 * 86_400, 365 * 86_400];
 
-    pub(crate) fn written_limits(&self) -> &[limit::Limit] {
+    pub(crate) fn written_limits(&self) -> &[Arc<limit::Limit>] {
         &self.limits[..self.limits.len() - Self::DESCRIPTOR_PERIODS.len()]
     }
 
@@ -88,12 +92,14 @@ impl Policy {
     }
 
     /// Reads a document that is a policy and nothing else.
+    #[doc(hidden)]
     pub fn from_document(document: &Document) -> Result<Self, LoadError> {
         let spec = document.parse("limits: [{name: per-ip, key: ip, rate: 100/min}]")?;
         Self::compile(&spec, document)
     }
 
     /// Checks a policy that was parsed from somewhere within `document`.
+    #[doc(hidden)]
     pub fn compile(spec: &PolicySpec, document: &Document) -> Result<Self, LoadError> {
         compile::compile(spec, document)
     }
@@ -111,10 +117,11 @@ impl Policy {
     }
 
     /// The limits of `old` that this policy keeps by name, but with counters that start fresh.
+    #[doc(hidden)]
     pub fn restarts<'a>(&'a self, old: &'a Self) -> impl Iterator<Item = &'a str> {
         let before: foldhash::HashMap<_, _> =
             old.written_limits().iter().map(|limit| (&limit.name, &limit.identity)).collect();
-        let changed = move |limit: &&limit::Limit| {
+        let changed = move |limit: &&Arc<limit::Limit>| {
             before.get(&limit.name).is_some_and(|old| **old != limit.identity)
         };
         self.written_limits().iter().filter(changed).map(|limit| limit.name.as_str())
@@ -126,11 +133,13 @@ impl Policy {
     }
 
     /// The attributes it reads that no HTTP request has, so that only a caller can give them.
+    #[doc(hidden)]
     pub fn caller_attributes(&self) -> &[String] {
         &self.caller_attributes
     }
 
     /// Whether some limit adapts to `cpu` or `memory`, and so wants [`Engine::report_own_machine`](crate::Engine::report_own_machine).
+    #[doc(hidden)]
     pub fn watches_the_machine(&self) -> bool {
         let thresholds =
             self.limits.iter().filter_map(|limit| Some(limit.adapt.as_ref()?.thresholds));
@@ -148,6 +157,7 @@ impl Policy {
     }
 
     /// If it has `trusted_proxies`, the attribute in which they pass on their client's address.
+    #[doc(hidden)]
     pub fn forwarding_header(&self) -> Option<&str> {
         let trust = &self.attributes.trust;
         trust.proxies.ranges().next()?;
@@ -167,6 +177,7 @@ impl Policy {
 }
 
 /// A request's path as limits match it: without its query, decoded, tidied and in lower case.
+#[doc(hidden)]
 pub fn normal_path(target: &str) -> String {
     attributes::value::Form::Path.normalise(target.into()).into_owned()
 }

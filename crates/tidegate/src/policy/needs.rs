@@ -42,6 +42,7 @@ pub struct Input {
 
 impl Policy {
     /// For each limit, in the order of the file.
+    #[doc(hidden)]
     pub fn needs(&self) -> Vec<Needs> {
         let needs = |limit: &Limit| {
             let positions: BTreeSet<_> = limit.reads().map(|read| read.position).collect();
@@ -61,10 +62,11 @@ impl Policy {
                 inputs: positions.into_iter().map(input).collect(),
             }
         };
-        self.written_limits().iter().map(needs).collect()
+        self.written_limits().iter().map(|limit| needs(limit)).collect()
     }
 
     /// Every name under which a request can give the policy something that it reads.
+    #[doc(hidden)]
     pub fn inputs(&self) -> BTreeSet<String> {
         let own =
             self.attributes.list.iter().flat_map(|one| [Some(&*one.name), one.within()]).flatten();

@@ -101,6 +101,7 @@ impl Policy {
     }
 
     /// Some of this policy's own words, such as its `Display`, with the credentials that it matches cut short.
+    #[doc(hidden)]
     pub fn without_secrets(&self, words: &str) -> String {
         self.secret_wordings
             .iter()

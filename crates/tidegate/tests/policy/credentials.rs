@@ -115,8 +115,9 @@ fn with_no_address_rejected_credentials_share_a_counter() {
 #[test]
 fn an_operator_reaches_that_counter_by_the_address() {
     let (engine, _) = engine(&format!("{KEYS}limits: [{{name: l, key: user, rate: 9/h}}]"));
-    let keys = engine.keys_of(&Request::new().with("ip", "192.0.2.1")).unwrap();
-    pollster::block_on(engine.impose(&keys[0], Effect::Ban, Duration::from_secs(60))).unwrap();
+    let keys = engine.admin().keys_of(&Request::new().with("ip", "192.0.2.1")).unwrap();
+    pollster::block_on(engine.admin().set_control(&keys[0], Effect::Ban, Duration::from_secs(60)))
+        .unwrap();
     let status = |peer, key| ask(&engine, peer, "/", &[("x-api-key", key)]).0;
     assert_eq!(
         [status("192.0.2.1", "junk"), status("192.0.2.2", "junk"), status("192.0.2.1", "k-ann")],
@@ -127,8 +128,18 @@ fn an_operator_reaches_that_counter_by_the_address() {
 #[test]
 fn a_key_as_it_is_shown_cut_short_is_not_taken_for_another_key() {
     let (engine, _) = engine("limits: [{name: l, key: cookie.id, rate: 2/h}]");
-    let keys_of = |value: &str| engine.keys_of(&Request::new().with("cookie.id", value));
+    let keys_of = |value: &str| engine.admin().keys_of(&Request::new().with("cookie.id", value));
     let key = keys_of("secret").unwrap().remove(0);
     let error = keys_of(key.shown().strip_prefix("cookie.id=").unwrap()).unwrap_err();
     assert!(error.to_string().contains("--key-id"), "{error}");
 }
+
+crate::stores::on_every_store!(
+    a_bearer_key_is_found_in_any_spelling_of_the_scheme,
+    a_rejected_credential_is_counted_by_its_address,
+    only_a_limit_that_really_counts_the_client_stands_in,
+    a_false_key_does_not_hide_a_real_one,
+    with_no_address_rejected_credentials_share_a_counter,
+    an_operator_reaches_that_counter_by_the_address,
+    a_key_as_it_is_shown_cut_short_is_not_taken_for_another_key,
+);

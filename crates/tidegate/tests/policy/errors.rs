@@ -20,6 +20,15 @@ fn assert_rejected(marked: &str, words: &str) {
 }
 
 #[test]
+fn a_policy_built_in_code_is_not_blamed_on_a_line() {
+    let limit = tidegate::policy::Limit::rate("login", "5/fortnight");
+    let error = tidegate::Policy::builder().limit(limit).build().unwrap_err();
+    for text in [error.to_string(), error.report().to_owned()] {
+        assert!(text.contains("fortnight") && !text.contains("policy:"), "{text}");
+    }
+}
+
+#[test]
 fn mistakes_in_a_limit() {
     for (settings, words) in [
         ("^rat: 1/s", "did you mean `rate`?"),

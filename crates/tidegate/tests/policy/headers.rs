@@ -136,3 +136,11 @@ limits:
         assert!(policy.unwrap_err().to_string().contains("not an origin"));
     }
 }
+
+crate::stores::on_every_store!(
+    a_refusal_says_when_to_come_back,
+    what_will_never_pass_has_no_retry_time,
+    a_backends_own_limits_are_not_loosened,
+    a_gateway_gets_a_fallback_unless_it_would_read_as_allowed,
+    only_listed_sites_can_read_the_refusal_of_a_signed_in_visitor,
+);

@@ -7,13 +7,16 @@ mod errors;
 mod headers;
 mod identity;
 mod index;
+mod ledger;
 mod operate;
 mod permits;
 mod preflights;
 mod racing;
 mod resources;
 mod secrets;
+mod stores;
 mod tokens;
+mod views;
 
 use std::time::{Duration, SystemTime};
 
@@ -24,7 +27,8 @@ const START: u64 = 1_798_761_600;
 
 fn engine(policy: &str) -> (Engine, ManualClock) {
     let clock = ManualClock::new(SystemTime::UNIX_EPOCH + Duration::from_secs(START));
-    (Engine::builder(policy.parse().unwrap()).clock(&clock).build().unwrap(), clock)
+    let builder = stores::on_this_store(Engine::builder(policy.parse().unwrap()));
+    (builder.clock(&clock).build().unwrap(), clock)
 }
 
 /// `line` is a method and a target.

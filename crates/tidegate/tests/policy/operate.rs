@@ -22,7 +22,7 @@ fn admitted(engine: &Engine, request: &Request<'_>) -> usize {
 }
 
 fn key(engine: &Engine, request: Request<'_>) -> CounterKey {
-    engine.keys_of(&request).unwrap().remove(0)
+    engine.admin().keys_of(&request).unwrap().remove(0)
 }
 
 fn to(numbers: serde_json::Value) -> Effect {
@@ -36,16 +36,22 @@ fn each_limit_counts_its_own_part() {
     );
     let first = engine.check(&user("ann")).unwrap();
     let mut delayed = engine.submit(&user("ann")).unwrap();
+    assert!(delayed.wait_unless_queued().is_none());
     assert!(!engine.check(&user("ann")).unwrap().is_allowed());
     let second = engine.check(&Request::new()).unwrap();
     clock.advance(MINUTE - Duration::from_secs(1));
     let mut queued = engine.submit(&Request::new()).unwrap();
+    assert!(queued.wait_unless_queued().is_none());
     let open = &engine.stats().limits[2];
     assert_eq!((open.in_flight, open.concurrency, open.queue.unwrap().0), (Some(2), Some(2), 1));
 
     clock.advance(Duration::from_millis(500));
-    drop((first, second));
-    drop(queued.wait_unless_queued().unwrap());
+    let finish = |decision: tidegate::Decision| {
+        block_on(decision.ticket().unwrap().finished(tidegate::Ending::success()))
+    };
+    finish(first);
+    finish(second);
+    finish(queued.wait_unless_queued().unwrap());
     clock.advance(Duration::from_millis(500));
     drop(delayed.wait_unless_queued().unwrap());
     let limits = engine.stats().limits;
@@ -66,9 +72,9 @@ fn controls_hold_for_their_time_and_over_a_reload() {
     let (engine, clock) = engine(policy);
     let [ann, bob, eve] = ["ann", "bob", "eve"].map(|name| key(&engine, user(name)));
     assert_eq!(admitted(&engine, &user("ann")), 3);
-    block_on(engine.impose(&ann, to(json!({"rate": "5/day"})), MINUTE)).unwrap();
-    block_on(engine.impose(&bob, Effect::Ban, 2 * MINUTE)).unwrap();
-    block_on(engine.impose(&eve, to(json!({"unlimited": true})), MINUTE)).unwrap();
+    block_on(engine.admin().set_control(&ann, to(json!({"rate": "5/day"})), MINUTE)).unwrap();
+    block_on(engine.admin().set_control(&bob, Effect::Ban, 2 * MINUTE)).unwrap();
+    block_on(engine.admin().set_control(&eve, to(json!({"unlimited": true})), MINUTE)).unwrap();
     engine.reload(policy.parse().unwrap()).unwrap();
     assert_eq!(
         ["ann", "bob", "eve", "joe"].map(|name| admitted(&engine, &user(name))),
@@ -79,20 +85,21 @@ fn controls_hold_for_their_time_and_over_a_reload() {
         (refused.status(), refused.limit(), refused.retry_after()),
         (429, Some("each"), Some(2 * MINUTE))
     );
-    let standing = block_on(engine.look_up(&ann)).unwrap();
+    let standing = block_on(engine.admin().look_up(&ann)).unwrap();
     assert_eq!((standing.capacity, standing.used), (Some(5), 5));
 
     clock.advance(MINUTE);
-    block_on(engine.reset(&ann)).unwrap();
+    block_on(engine.admin().reset(&ann)).unwrap();
     assert_eq!(["ann", "bob", "eve"].map(|name| admitted(&engine, &user(name))), [3, 0, 3]);
-    let shadow = block_on(engine.shadow("each", MINUTE)).unwrap();
+    let shadow = block_on(engine.admin().shadow("each", MINUTE)).unwrap();
     assert_eq!(["ann", "bob"].map(|name| admitted(&engine, &user(name))), [20, 0]);
-    assert!(block_on(engine.lift(&shadow.id())).unwrap());
+    assert!(block_on(engine.admin().lift(&shadow.id())).unwrap());
     clock.advance(MINUTE);
     assert_eq!(["ann", "bob"].map(|name| admitted(&engine, &user(name))), [0, 3]);
-    assert_eq!(engine.controls(), []);
+    assert_eq!(engine.admin().controls(), []);
 
-    let error = block_on(engine.impose(&ann, to(json!({"rate": "5/s"})), MINUTE)).unwrap_err();
+    let error =
+        block_on(engine.admin().set_control(&ann, to(json!({"rate": "5/s"})), MINUTE)).unwrap_err();
     assert!(error.to_string().starts_with("a fixed_window keeps its period"), "{error}");
 }
 
@@ -102,7 +109,7 @@ fn naming_one_client_never_reaches_a_class_of_them() {
         "attributes: {tier: {from: user, table: {ann: paid}, default: free}, who: {from: [team, device]}}
 limits: [{name: each, key: user, rate: 1/h}, {name: tiers, key: tier, rate: 1/h}, {name: whose, key: who, rate: 1/h}]",
     );
-    let named = |request: Request<'_>| match engine.keys_of(&request) {
+    let named = |request: Request<'_>| match engine.admin().keys_of(&request) {
         Ok(keys) => keys.iter().map(CounterKey::shown).collect::<Vec<_>>().join("; "),
         Err(error) => error.to_string(),
     };
@@ -115,16 +122,32 @@ limits: [{name: each, key: user, rate: 1/h}, {name: tiers, key: tier, rate: 1/h}
 }
 
 #[test]
-fn a_pardon_ends_the_ban_and_gives_nothing_back() {
+fn an_unban_ends_the_ban_and_gives_nothing_back() {
     let (engine, _) = engine(
         "limits: [{name: each, key: user, rate: 3/day, ban: {after: 2, within: 1h, for: 1h}}]",
     );
     let ann = key(&engine, user("ann"));
     assert_eq!(admitted(&engine, &user("ann")), 3);
-    assert!(block_on(engine.look_up(&ann)).unwrap().banned_for.is_some());
-    block_on(engine.pardon(&ann)).unwrap();
-    let standing = block_on(engine.look_up(&ann)).unwrap();
+    assert!(block_on(engine.admin().look_up(&ann)).unwrap().banned_for.is_some());
+    block_on(engine.admin().unban(&ann)).unwrap();
+    let standing = block_on(engine.admin().look_up(&ann)).unwrap();
     assert_eq!((standing.banned_for, standing.used), (None, 3));
+}
+
+#[test]
+fn ten_thousand_bans_fit_and_those_that_end_make_room() {
+    let (engine, clock) = engine("limits: [{name: each, key: user, rate: 3/day}]");
+    let ban = |name: &str| {
+        block_on(engine.admin().set_control(&key(&engine, user(name)), Effect::Ban, MINUTE))
+    };
+    for nth in 0..10_000 {
+        ban(&nth.to_string()).unwrap();
+    }
+    assert!(ban("one more").unwrap_err().to_string().contains("10,000 controls"));
+    assert_eq!(admitted(&engine, &user("9999")), 0);
+    clock.advance(MINUTE);
+    ban("one more").unwrap();
+    assert_eq!((admitted(&engine, &user("9999")), engine.admin().controls().len()), (3, 1));
 }
 
 const EVERY_KIND: &str = "limits:
@@ -141,7 +164,7 @@ fn standings(engine: &Engine) -> Vec<String> {
     let one = |name| {
         format!(
             "{:?}",
-            block_on(engine.look_up(&key(engine, Request::new().with(name, "x")))).unwrap()
+            block_on(engine.admin().look_up(&key(engine, Request::new().with(name, "x")))).unwrap()
         )
     };
     ["a", "b", "c", "d", "e"].map(one).into()
@@ -156,7 +179,7 @@ fn used_engine() -> (Engine, ManualClock, Vec<u8>) {
         let each = ["a", "b", "c", "d", "e", "e", "f"].map(|name| Request::new().with(name, "x"));
         running.extend(each.iter().map(|request| engine.check(request).unwrap()));
     }
-    block_on(engine.impose(
+    block_on(engine.admin().set_control(
         &key(&engine, Request::new().with("a", "secret-name")),
         Effect::Ban,
         60 * MINUTE,
@@ -184,14 +207,14 @@ fn a_saved_state_goes_on_where_it_stopped_in_this_release_and_the_next() {
     for copy in &copies {
         // The ids depend on the seed, which the stored file has one of its own of.
         let without_ids = |engine: &Engine| {
-            let controls = engine.controls().into_iter();
+            let controls = engine.admin().controls().into_iter();
             controls.map(|one| (one.limit, one.key, one.effect, one.until)).collect::<Vec<_>>()
         };
         assert_eq!(without_ids(copy), without_ids(&engine));
         let permits = [(); 2].map(|()| copy.check(&Request::new().with("f", "x")).unwrap());
         assert!(permits.iter().all(|permit| permit.is_allowed()), "permits end with their process");
     }
-    assert_eq!(copies[0].controls(), engine.controls());
+    assert_eq!(copies[0].admin().controls(), engine.admin().controls());
     for _ in 0..30 {
         copies.iter().for_each(|copy| assert_eq!(standings(copy), standings(&engine)));
         clock.advance(5 * MINUTE);
@@ -258,3 +281,11 @@ fn many_keys_come_back_and_any_damage_is_noticed() {
             .all(|nth| copy.check(&request(nth).cost(0)).unwrap().remaining() == Some(4 - nth % 5))
     );
 }
+
+crate::stores::on_every_store!(
+    each_limit_counts_its_own_part,
+    controls_hold_for_their_time_and_over_a_reload,
+    naming_one_client_never_reaches_a_class_of_them,
+    an_unban_ends_the_ban_and_gives_nothing_back,
+    ten_thousand_bans_fit_and_those_that_end_make_room,
+);

@@ -51,8 +51,15 @@ fn a_request_that_is_dropped_while_it_waits_is_charged_nowhere() {
     let running = engine.check(&Request::new()).unwrap();
     for waited in [0, 2] {
         let mut waiting = engine.submit(&Request::new()).unwrap();
+        assert!(waiting.wait_unless_queued().is_none());
         clock.advance(Duration::from_secs(waited));
         assert!(waiting.wait_unless_queued().is_none());
+        drop(waiting);
+        // With Redis the refund is made in the background.
+        let quota = Request::new().only("quota");
+        tidegate_testkit::wait_until("the refund", || {
+            engine.peek(&quota).unwrap().wait().is_allowed()
+        });
     }
     drop(running);
     assert_eq!((status(&engine), status(&engine), clock.next_alarm()), (200, 429, None));
@@ -61,24 +68,32 @@ fn a_request_that_is_dropped_while_it_waits_is_charged_nowhere() {
 #[test]
 fn an_end_that_is_never_reported_stays_counted() {
     let (engine, _) = engine("limits: [{name: l, rate: 1/h, count: {status: [401]}}]");
-    engine.check(&Request::new()).unwrap().ticket().unwrap().finish(Ending::ignore());
+    pollster::block_on(
+        engine.check(&Request::new()).unwrap().ticket().unwrap().finished(Ending::ignore()),
+    );
     assert_eq!((status(&engine), status(&engine)), (200, 429));
 }
 
 #[test]
-fn a_ticket_that_was_handed_out_lapses_unless_renewed_and_can_still_be_settled() {
+fn a_ticket_that_was_issued_lapses_unless_renewed_and_can_still_be_settled() {
     let (engine, clock) =
         engine("limits: [{name: slots, concurrency: 1, hold: 10s}, {name: tokens, rate: 100/day}]");
     let ticket = engine.check(&Request::new().cost(90)).unwrap().take_ticket().unwrap();
-    let ticket = pollster::block_on(engine.hand_out(ticket));
+    let ticket = pollster::block_on(engine.tickets().issue(ticket));
     for _ in 0..3 {
         clock.advance(Duration::from_secs(9));
-        assert_eq!((pollster::block_on(engine.renew(&ticket)), status(&engine)), (Ok(()), 503));
+        assert_eq!(
+            (pollster::block_on(engine.tickets().renew(&ticket)), status(&engine)),
+            (Ok(()), 503)
+        );
     }
     clock.advance(Duration::from_secs(10));
     engine.reclaim();
-    assert_eq!(pollster::block_on(engine.renew(&ticket)), Err(TicketError::Unknown));
-    assert_eq!(pollster::block_on(engine.finish(&ticket, Ending::success().with_cost(5))), Ok(()));
+    assert_eq!(pollster::block_on(engine.tickets().renew(&ticket)), Err(TicketError::Unknown));
+    assert_eq!(
+        pollster::block_on(engine.tickets().finish(&ticket, Ending::success().with_cost(5))),
+        Ok(())
+    );
     assert!(engine.check(&Request::new().cost(95)).unwrap().is_allowed());
 }
 
@@ -111,11 +126,11 @@ fn a_wait_ends_on_the_real_clock() {
 fn an_error_that_is_reported_late_still_reaches_the_breaker() {
     let (engine, clock) = engine("limits: [{name: l, breaker: {min_calls: 1, slow: 1h}}]");
     let ticket = engine.check(&Request::new()).unwrap().take_ticket().unwrap();
-    let ticket = pollster::block_on(engine.hand_out(ticket));
+    let ticket = pollster::block_on(engine.tickets().issue(ticket));
     clock.advance(Duration::from_secs(120));
     engine.reclaim();
     assert_eq!(
-        (pollster::block_on(engine.finish(&ticket, Ending::error())), status(&engine)),
+        (pollster::block_on(engine.tickets().finish(&ticket, Ending::error())), status(&engine)),
         (Ok(()), 503)
     );
 }
@@ -124,7 +139,7 @@ fn an_error_that_is_reported_late_still_reaches_the_breaker() {
 fn a_ticket_that_is_never_finished_is_not_a_slow_call() {
     let (engine, clock) = engine("limits: [{name: l, breaker: {min_calls: 1, slow: 1s}}]");
     let ticket = engine.check(&Request::new()).unwrap().take_ticket().unwrap();
-    pollster::block_on(engine.hand_out(ticket));
+    pollster::block_on(engine.tickets().issue(ticket));
     clock.advance(Duration::from_secs(3_600));
     engine.reclaim();
     assert_eq!(status(&engine), 200);
@@ -133,7 +148,9 @@ fn a_ticket_that_is_never_finished_is_not_a_slow_call() {
 #[test]
 fn a_batch_does_not_wait_for_its_own_permits() {
     let (engine, _) = engine("limits: [{name: l, concurrency: 1, queue: 5}]");
-    let mut pending = engine.submit_each(&[Request::new(), Request::new()]).unwrap();
+    let mut pending = engine
+        .submit_each([Request::new(), Request::new()].iter().zip(std::iter::repeat(false)))
+        .unwrap();
     let decisions: Vec<_> =
         pending.iter_mut().map(|one| one.wait_unless_queued().unwrap()).collect();
     assert_eq!((decisions[0].status(), decisions[1].status()), (200, 503));
@@ -164,9 +181,10 @@ fn waiters_and_tickets_are_bounded() {
     let hand_out = |user: &str| {
         let mut decision = engine.check(&Request::new().with("user", user)).unwrap();
         let ticket = decision.take_ticket().ok_or(decision.status())?;
-        Ok::<_, u16>(pollster::block_on(engine.hand_out(ticket)))
+        Ok::<_, u16>(pollster::block_on(engine.tickets().issue(ticket)))
     };
-    let finish = |ticket: &str| pollster::block_on(engine.finish(ticket, Ending::success()));
+    let finish =
+        |ticket: &str| pollster::block_on(engine.tickets().finish(ticket, Ending::success()));
     let [first, second, _] = ["a", "b", "c"].map(|user| hand_out(user).unwrap());
     assert_eq!(hand_out("d"), Err(503));
     assert!(engine.check(&Request::new()).unwrap().is_allowed(), "it needs no ticket");
@@ -177,3 +195,15 @@ fn waiters_and_tickets_are_bounded() {
     let newest = ["d", "e", "f"].map(|user| hand_out(user).unwrap());
     assert!(finish(&first).is_err() && newest.iter().all(|ticket| finish(ticket).is_ok()));
 }
+
+crate::stores::on_every_store!(
+    a_panic_releases_the_permit_and_counts_as_an_error,
+    finishing_twice_releases_once,
+    a_request_that_is_dropped_while_it_waits_is_charged_nowhere,
+    an_end_that_is_never_reported_stays_counted,
+    a_ticket_that_was_issued_lapses_unless_renewed_and_can_still_be_settled,
+    an_error_that_is_reported_late_still_reaches_the_breaker,
+    a_ticket_that_is_never_finished_is_not_a_slow_call,
+    a_batch_does_not_wait_for_its_own_permits,
+    a_reload_that_removes_or_shadows_a_limit_lets_its_waiters_through,
+);

@@ -65,8 +65,9 @@ fn a_reset_reaches_them() {
     for key in ["ip", "bearer"] {
         let (engine, _) = engine(&format!("limits: [{{name: l, key: {key}, rate: 2/h}}]"));
         assert_eq!(preflights_that_pass(&engine, "192.0.2.1", &[]), 10);
-        let key = &engine.keys_of(&Request::new().with("ip", "192.0.2.1").only("l")).unwrap()[0];
-        pollster::block_on(engine.reset(key)).unwrap();
+        let key =
+            &engine.admin().keys_of(&Request::new().with("ip", "192.0.2.1").only("l")).unwrap()[0];
+        pollster::block_on(engine.admin().reset(key)).unwrap();
         assert_eq!(preflights_that_pass(&engine, "192.0.2.1", &[]), 10);
     }
 }
@@ -75,11 +76,20 @@ fn a_reset_reaches_them() {
 fn bans_hold() {
     let (engine, _) =
         engine("limits: [{name: l, key: ip, rate: 1/h, ban: {after: 1, within: 1h, for: 1h}}]");
-    let key = &engine.keys_of(&Request::new().with("ip", "192.0.2.1")).unwrap()[0];
-    pollster::block_on(engine.impose(key, Effect::Ban, Duration::from_secs(60))).unwrap();
+    let key = &engine.admin().keys_of(&Request::new().with("ip", "192.0.2.1")).unwrap()[0];
+    pollster::block_on(engine.admin().set_control(key, Effect::Ban, Duration::from_secs(60)))
+        .unwrap();
     assert_eq!([(); 2].map(|()| status(&engine, "192.0.2.2", "PUT /", &[])), [200, 429]);
     let passed = ["192.0.2.1", "192.0.2.2", "192.0.2.3"]
         .map(|peer| preflights_that_pass(&engine, peer, &[]));
     assert_eq!(passed, [0, 0, 5]);
     assert_eq!(status(&engine, "192.0.2.3", "PUT /", &[]), 200, "a refused preflight is no strike");
 }
+
+crate::stores::on_every_store!(
+    each_address_gets_five_times_the_limit_apart_from_its_quota,
+    a_request_that_only_looks_like_one_is_charged,
+    users_behind_an_unlisted_balancer_do_not_share_their_preflights,
+    a_reset_reaches_them,
+    bans_hold,
+);

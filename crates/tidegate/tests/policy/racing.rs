@@ -95,7 +95,7 @@ fn reloading_under_load_refills_nothing() {
 fn a_malformed_request_in_a_batch_charges_none_of_it() {
     let (engine, _) = engine("limits: [{name: all, rate: 5/h}, {name: ip, key: ip, rate: 5/h}]");
     let batch = [Request::new(), Request::new().with("ip", "nowhere")];
-    assert_eq!(engine.submit_each(&batch).unwrap_err().0, 1);
+    assert_eq!(engine.submit_each(batch.iter().zip(std::iter::repeat(false))).unwrap_err().0, 1);
     assert_eq!(engine.check(&Request::new()).unwrap().remaining(), Some(4));
 }
 

@@ -74,12 +74,12 @@ limits: [{name: l, key: [user, tier], rate: 0/s, on_missing: deny, cost: weight}
     ] {
         assert_eq!(refuser(&engine, attributes), expected, "{attributes}");
     }
-    let keys = engine.keys_of(&request("user=ann").only("b/r/l")).unwrap();
+    let keys = engine.admin().keys_of(&request("user=ann").only("b/r/l")).unwrap();
     assert_eq!(
         keys.iter().map(|key| (key.limit(), key.shown())).collect::<Vec<_>>(),
         [("b/r/l", "user=ann")]
     );
-    assert_eq!(engine.keys_of(&request("user=ann")).unwrap().len(), 2);
+    assert_eq!(engine.admin().keys_of(&request("user=ann")).unwrap().len(), 2);
 }
 
 #[test]

@@ -7,7 +7,7 @@ use crate::engine;
 fn key(settings: &str, attribute: &str, value: &str) -> CounterKey {
     let (engine, _) =
         engine(&format!("{settings}\nlimits: [{{name: l, key: {attribute}, rate: 1/s}}]"));
-    engine.keys_of(&Request::new().with(attribute, value)).unwrap().remove(0)
+    engine.admin().keys_of(&Request::new().with(attribute, value)).unwrap().remove(0)
 }
 
 #[test]

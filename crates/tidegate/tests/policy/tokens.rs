@@ -238,3 +238,12 @@ fn keys_and_tables_are_read_from_beside_the_policy() {
     let token = issuer.token(json!({"exp": null}));
     assert_eq!(limits_for(&Engine::new(policy).unwrap(), &token), ["paid"]);
 }
+
+crate::stores::on_every_store!(
+    only_a_verified_unexpired_token_gives_claims,
+    no_spelling_of_a_token_escapes_its_users_limit,
+    claims_are_read_as_issuers_write_them,
+    keys_are_read_as_issuers_publish_them,
+    the_last_good_keys_stay_and_withdrawn_ones_go,
+    keys_and_tables_are_read_from_beside_the_policy,
+);

@@ -21,7 +21,7 @@ fn on_redis_a_lone_decision_is_one_call_and_waiting_ones_share_calls() {
     redis.freeze(true);
     let requests: Vec<_> =
         (0..640).map(|nth| Request::new().with("user", nth.to_string())).collect();
-    let pending = engine.submit_each(&requests).unwrap();
+    let pending = engine.submit_each(requests.iter().zip(std::iter::repeat(false))).unwrap();
     redis.freeze(false);
     let allowed: Vec<_> = pending.into_iter().map(|pending| pending.wait().is_allowed()).collect();
     assert_eq!(allowed, (0..640).map(|nth| nth < 499).collect::<Vec<_>>());
@@ -122,13 +122,13 @@ fn on_redis_a_key_that_cannot_be_read_fails_only_its_own_decision() {
         redis.run::<()>(&format!("SET {key} \u{2}from-a-later-version"));
 
         let statuses = engine
-            .submit_each(&[user("bo"), user("ann"), user("cy")])
+            .submit_each([user("bo"), user("ann"), user("cy")].iter().zip(std::iter::repeat(false)))
             .unwrap()
             .into_iter()
             .map(|one| one.wait().status());
         assert_eq!(statuses.collect::<Vec<_>>(), [200, 503, 200], "{algorithm}");
         assert_eq!(redis.run::<String>(&format!("GET {key}")), "\u{2}from-a-later-version");
-        assert_eq!(engine.redis_trouble(), None);
+        assert_eq!(engine.store_error(), None);
     }
 }
 
@@ -142,8 +142,11 @@ fn on_redis_a_backlog_of_our_own_is_no_outage() {
     .redis(settings)
     .build()
     .unwrap();
-    let decisions =
-        engine.submit_each(&vec![Request::new(); 60_000]).unwrap().into_iter().map(Pending::wait);
+    let decisions = engine
+        .submit_each(vec![Request::new(); 60_000].iter().zip(std::iter::repeat(false)))
+        .unwrap()
+        .into_iter()
+        .map(Pending::wait);
     assert_eq!(
         decisions
             .inspect(|decision| assert!(!decision.store_failed()))
@@ -162,7 +165,7 @@ fn on_redis_8_cluster_a_dropped_decision_is_still_all_or_nothing() {
         &clock(),
     );
     cluster.nodes.iter().for_each(|node| node.freeze(true));
-    drop(engine.submit_each(&vec![user("ann"); 50]).unwrap());
+    drop(engine.submit_each(vec![user("ann"); 50].iter().zip(std::iter::repeat(false))).unwrap());
     cluster.nodes.iter().for_each(|node| node.freeze(false));
 
     let observer = Engine::builder(

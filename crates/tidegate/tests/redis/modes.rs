@@ -142,7 +142,7 @@ fn on_redis_outages_each_limit_does_as_it_says_and_flapping_refills_nothing() {
         );
 
         redis.restart();
-        wait_until("Redis to be back", || engine.redis_trouble().is_none());
+        wait_until("Redis to be back", || engine.store_error().is_none());
         assert_eq!((admitted(&engine, &user("deny"), 1), engine.nodes()), (1, Some(2)));
     }
 }

@@ -9,9 +9,9 @@ use http::{Request, Uri, header};
 use serde_json::{Map, Value, json};
 
 use super::parse_attribute;
-use crate::{doors::admin::token_file, net::Origin, server::runtime};
+use crate::{frontends::admin::token_file, net::Origin, server::runtime};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -179,9 +179,9 @@ impl Args {
             request.header(header::AUTHORIZATION, format!("Bearer {}", token.trim()))
         });
         let body = if order.is_null() { String::new() } else { order.to_string() };
-        let origin = Origin::new(&url, self.ca.as_deref(), PATIENCE)?;
+        let origin = Origin::new(&url, self.ca.as_deref(), TIMEOUT)?;
         let (status, body) =
-            origin.exchange(request, body, 256 << 20, PATIENCE).await.with_context(|| {
+            origin.exchange(request, body, 256 << 20, TIMEOUT).await.with_context(|| {
                 format!(
                     "no answer from {}; say where the server's admin port is with --url",
                     origin.authority

@@ -14,11 +14,11 @@ use http_body_util::Full;
 use tidegate::http::error_response;
 use tokio::sync::Semaphore;
 
-use crate::server::{Caller, Door, RequestBody};
+use crate::server::{Caller, Frontend, RequestBody};
 
 /// At 800 ms a request that is 625 a second: too few for the full rate, and enough for the floor.
 const WORKERS: usize = 500;
-const LONGEST_SERVICE_MILLIS: u64 = 60_000;
+const MAX_SERVICE_MILLIS: u64 = 60_000;
 
 #[derive(Clone)]
 pub(super) struct HelloWorld {
@@ -40,7 +40,7 @@ impl HelloWorld {
         {
             Some(millis) => {
                 let Some(millis) =
-                    millis.parse().ok().filter(|millis| *millis <= LONGEST_SERVICE_MILLIS)
+                    millis.parse().ok().filter(|millis| *millis <= MAX_SERVICE_MILLIS)
                 else {
                     return error_response(
                         StatusCode::BAD_REQUEST,
@@ -66,7 +66,7 @@ impl HelloWorld {
     }
 }
 
-impl Door for HelloWorld {
+impl Frontend for HelloWorld {
     const NAME: &'static str = "the HelloWorld backend";
     type Body = Full<Bytes>;
 

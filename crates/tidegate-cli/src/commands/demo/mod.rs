@@ -15,7 +15,7 @@ use tidegate::{Engine, Policy, document::Document};
 
 use super::admin_args::AdminArgs;
 use crate::{
-    doors::{
+    frontends::{
         api::{Access, Api},
         proxy::{Proxy, ProxySettings},
     },
@@ -68,10 +68,10 @@ pub(crate) fn run(args: Args, out: &mut impl Write) -> anyhow::Result<()> {
         server.open("the demo's backend", (Ipv4Addr::LOCALHOST, 0).into(), None, || {
             Http::new(hello.clone())
         })?;
-    let patience = Duration::from_secs(30);
-    let upstream = Origin::of_upstream(&format!("http://{backend}"), None, patience)?;
+    let timeout = Duration::from_secs(30);
+    let upstream = Origin::of_upstream(&format!("http://{backend}"), None, timeout)?;
     let settings =
-        Arc::new(ProxySettings { upstream, host: None, answer_timeout: patience, monitor });
+        Arc::new(ProxySettings { upstream, host: None, answer_timeout: timeout, monitor });
     let proxy = server.open("--proxy", args.proxy, None, || {
         Http::new(Proxy::new(engine.clone(), settings.clone(), lifecycle.clone()))
     })?;

@@ -12,9 +12,9 @@ const CLIENTS: [(Option<&str>, f64); 3] =
 
 /// It ends with the process.
 pub(super) fn start(proxy: SocketAddr) -> anyhow::Result<()> {
-    let patience = Duration::from_secs(30);
+    let timeout = Duration::from_secs(30);
     let (origin, runtime) = (
-        std::sync::Arc::new(Origin::of_upstream(&format!("http://{proxy}"), None, patience)?),
+        std::sync::Arc::new(Origin::of_upstream(&format!("http://{proxy}"), None, timeout)?),
         runtime()?,
     );
     for (nth, (key, rate)) in CLIENTS.into_iter().enumerate() {
@@ -31,7 +31,7 @@ pub(super) fn start(proxy: SocketAddr) -> anyhow::Result<()> {
                     .fold(Request::get("/hello"), |request, key| request.header("x-api-key", *key));
                 let origin = origin.clone();
                 tokio::spawn(async move {
-                    origin.exchange(request, String::new(), 1 << 10, patience).await.is_ok()
+                    origin.exchange(request, String::new(), 1 << 10, timeout).await.is_ok()
                 });
             }
         });

@@ -9,11 +9,11 @@ use tidegate::{
     policy::PolicySpec,
 };
 
-use crate::doors::api::{Outcome, ending};
+use crate::frontends::api::{Outcome, ending};
 
 /// 2027-01-01T00:00:00Z
 const DEFAULT_START: Duration = Duration::from_secs(1_798_761_600);
-const MOST_TIMES: u64 = 100_000_000;
+const MAX_TIMES: u64 = 100_000_000;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -187,17 +187,17 @@ fn step(At { value: spec, span }: At<StepSpec>, document: &Document) -> Result<S
 }
 
 fn times(written: &At<Scalar>) -> Result<u64, Problem> {
-    Some(written.count()?).filter(|times| (1..=MOST_TIMES).contains(times)).ok_or_else(|| {
+    Some(written.count()?).filter(|times| (1..=MAX_TIMES).contains(times)).ok_or_else(|| {
         written
             .problem("`times` is out of range")
-            .fix(format!("use a number from 1 to {MOST_TIMES}"))
+            .fix(format!("use a number from 1 to {MAX_TIMES}"))
     })
 }
 
 fn expectations(spec: ExpectSpec) -> Result<Vec<At<Expectation>>, Problem> {
     type Read = fn(&At<Scalar>) -> Result<Expectation, Problem>;
     fn millis(written: &At<Scalar>) -> Result<u64, Problem> {
-        written.duration().map(crate::doors::whole_millis)
+        written.duration().map(crate::text::whole_millis)
     }
     let readers: [(_, Read); _] = [
         (spec.allowed, |count| count.count().map(Expectation::Allowed)),

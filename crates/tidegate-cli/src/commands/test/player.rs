@@ -67,9 +67,7 @@ impl Player {
     fn take_in(&mut self, sent: Sent, decision: Decision) -> anyhow::Result<()> {
         if decision.store_failed() {
             bail!(
-                self.engine()
-                    .redis_trouble()
-                    .unwrap_or_else(|| "a call to Redis failed".to_owned())
+                self.engine().store_error().unwrap_or_else(|| "a call to Redis failed".to_owned())
             );
         }
         let tally = self.tallies.entry(sent.step).or_default();

@@ -14,7 +14,7 @@ use super::{
     file::{Action, Expectation, Step, Timeline, Wait},
     player::{Player, Tally},
 };
-use crate::{commands::spoken, doors::whole_millis};
+use crate::{text::spoken, text::whole_millis};
 
 pub(super) struct Failure {
     /// Where in the test file.
@@ -38,13 +38,13 @@ pub(super) fn run(
         engine = engine.redis(redis.clone().prefix(prefix).timeout(REDIS_TIMEOUT).always_ask());
     }
     let engine = engine.build()?;
-    if let Some(trouble) = engine.redis_trouble() {
+    if let Some(trouble) = engine.store_error() {
         bail!(trouble);
     }
     let mut player = Player::new(engine, clock);
     let failures = play(&mut player, start, steps);
-    let deleted = player.engine().delete_redis_keys();
-    failures.and_then(|failures| Ok(deleted.map(|()| failures)?))
+    let deleted = player.engine().delete_redis_keys().map_err(anyhow::Error::msg);
+    failures.and_then(|failures| deleted.map(|()| failures))
 }
 
 fn play(player: &mut Player, start: SystemTime, steps: Vec<Step>) -> anyhow::Result<Vec<Failure>> {

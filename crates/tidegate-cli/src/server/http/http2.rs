@@ -9,13 +9,13 @@ use h2::{RecvStream, server::SendResponse};
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use hyper::body::Body;
 
-use super::{Door, Http, Interim, RequestBody};
+use super::{Frontend, Http, Interim, RequestBody};
 use crate::{
     net::{IncomingBody, Reservation, STREAM_WINDOW, admit_traffic, content_length, send_body},
     server::{Caller, Connection, Stream, accept_http2, stream_bytes},
 };
 
-pub(super) async fn serve<D: Door>(
+pub(super) async fn serve<D: Frontend>(
     http: &Arc<Http<D>>,
     Connection { stream, caller, send_timeout, .. }: Connection<impl Stream>,
     drained: impl Future<Output = ()>,
@@ -41,7 +41,9 @@ pub(super) async fn serve<D: Door>(
 }
 
 /// Finds memory for a request, and for as much of its body as the client may send unasked.
-fn admit<D: Door>(request: Request<RecvStream>) -> Result<(Request<RequestBody>, Reservation), ()> {
+fn admit<D: Frontend>(
+    request: Request<RecvStream>,
+) -> Result<(Request<RequestBody>, Reservation), ()> {
     let (head, body) = request.into_parts();
     let memory = admit_traffic(stream_bytes(&head.headers), D::MAY_USE_RESERVE).ok_or(())?;
     let mut for_body = None;
@@ -69,7 +71,7 @@ struct ServerStream {
 
 impl ServerStream {
     /// An error in sending means that the client has gone, and there is nobody to tell.
-    async fn answer<D: Door>(
+    async fn answer<D: Frontend>(
         mut self,
         http: Arc<Http<D>>,
         request: Request<RequestBody>,
@@ -77,7 +79,7 @@ impl ServerStream {
     ) {
         let (is_head, interim) =
             (request.method() == Method::HEAD, request.body().interim().clone());
-        let mut answering = pin!(http.door.answer(request, caller));
+        let mut answering = pin!(http.frontend.answer(request, caller));
         let answered = poll_fn(|context| {
             interim.open(context.waker());
             let response = answering.as_mut().poll(context);

@@ -1,4 +1,4 @@
-//! HTTP/1.1 and HTTP/2, for the doors that answer requests.
+//! HTTP/1.1 and HTTP/2, for the frontends that answer requests.
 
 mod body;
 mod http1;
@@ -27,7 +27,7 @@ pub(crate) use interim::Interim;
 pub(super) const LAST_REQUEST_GRACE: Duration = Duration::from_secs(1);
 
 /// What an HTTP port answers.
-pub(crate) trait Door: Send + Sync + 'static {
+pub(crate) trait Frontend: Send + Sync + 'static {
     /// For the log.
     const NAME: &'static str;
     /// False for a port that the public reaches, whose floods must leave memory for the others.
@@ -45,18 +45,18 @@ pub(crate) trait Door: Send + Sync + 'static {
 }
 
 pub(crate) struct Http<D> {
-    door: D,
+    frontend: D,
     is_draining: AtomicBool,
     last_requests: AtomicUsize,
 }
 
 impl<D> Http<D> {
-    pub(crate) fn new(door: D) -> Self {
-        Self { door, is_draining: false.into(), last_requests: 0.into() }
+    pub(crate) fn new(frontend: D) -> Self {
+        Self { frontend, is_draining: false.into(), last_requests: 0.into() }
     }
 }
 
-impl<D: Door> Protocol for Http<D> {
+impl<D: Frontend> Protocol for Http<D> {
     const NAME: &'static str = D::NAME;
     const MAY_USE_RESERVE: bool = D::MAY_USE_RESERVE;
     const WHEN_FULL: &'static str = concat!(

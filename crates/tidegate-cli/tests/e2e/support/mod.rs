@@ -28,10 +28,10 @@ pub(crate) use forward_proxy::ForwardProxy;
 pub(crate) use nginx::start_nginx;
 
 /// How long anything may take before a test calls it hung.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(crate) async fn soon<T>(what: &str, future: impl Future<Output = T>) -> T {
-    tokio::time::timeout(PATIENCE, future).await.unwrap_or_else(|_| panic!("timed out: {what}"))
+    tokio::time::timeout(TIMEOUT, future).await.unwrap_or_else(|_| panic!("timed out: {what}"))
 }
 
 /// Polls for something that another process is about to bring about.
@@ -165,12 +165,16 @@ impl Server {
         loop {
             let line = server.logs("").await;
             match line.split_once(" is on ") {
-                Some((door, url)) if door.ends_with("API") => {
+                Some((frontend, url)) if frontend.ends_with("API") => {
                     server.api = url.replace("0.0.0.0", "127.0.0.1")
                 }
-                Some((door, url)) if door.ends_with("proxy") => server.proxy = url.to_owned(),
-                Some((door, url)) if door.contains("gRPC") => server.grpc = url.to_owned(),
-                Some((door, url)) if door.ends_with("admin port") => server.admin = url.to_owned(),
+                Some((frontend, url)) if frontend.ends_with("proxy") => {
+                    server.proxy = url.to_owned()
+                }
+                Some((frontend, url)) if frontend.contains("gRPC") => server.grpc = url.to_owned(),
+                Some((frontend, url)) if frontend.ends_with("admin port") => {
+                    server.admin = url.to_owned()
+                }
                 _ if let Some((_, link)) = line.split_once("dashboard is at ") => {
                     server.dashboard = link.to_owned()
                 }
@@ -270,7 +274,7 @@ impl Server {
 }
 
 pub(crate) fn client() -> reqwest::ClientBuilder {
-    reqwest::Client::builder().no_proxy().timeout(PATIENCE).tls_certs_only([])
+    reqwest::Client::builder().no_proxy().timeout(TIMEOUT).tls_certs_only([])
 }
 
 pub(crate) async fn status(request: reqwest::RequestBuilder) -> u16 {

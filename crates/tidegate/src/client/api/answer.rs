@@ -89,7 +89,7 @@ impl Answer {
         self.server_failed
     }
 
-    /// There is one if some limit has to hear how the request ends. Keep it, or the answer, while the work lasts.
+    /// There is one if some limit has to know how the request ends. Keep it, or the answer, while the work lasts.
     pub fn take_ticket(&mut self) -> Option<RemoteTicket> {
         self.ticket.take()
     }

@@ -20,7 +20,7 @@ pub use answer::{Answer, RemoteTicket};
 /// How long a server that failed is left alone.
 const REST: Duration = Duration::from_secs(1);
 /// Even from a healthy server, as one connection can be dead while others work.
-const LONGEST_QUEUE: Duration = Duration::from_secs(120);
+const MAX_QUEUE: Duration = Duration::from_secs(120);
 
 /// Asks a `tidegate serve` for decisions. Clones share their connections.
 ///
@@ -126,10 +126,9 @@ impl Client {
             request.attributes().map(|(name, value)| (name.into(), value.into())).collect();
         let body =
             json!({"attributes": attributes, "cost": request.cost, "settle": request.settles});
-        let answered =
-            self.post("v1/check", &body, LONGEST_QUEUE).await.and_then(|(status, text)| {
-                Answer::read(&text, self).ok_or_else(|| failure(status, &text))
-            });
+        let answered = self.post("v1/check", &body, MAX_QUEUE).await.and_then(|(status, text)| {
+            Answer::read(&text, self).ok_or_else(|| failure(status, &text))
+        });
         match answered {
             Ok((answer, delay)) => {
                 *self.failed_at.lock() = None;
@@ -166,7 +165,7 @@ impl Client {
 
     /// For the calls that answer nothing but 200.
     async fn report(&self, route: &str, body: &Value) -> Result<(), ClientError> {
-        let (status, text) = self.post(route, body, 4 * self.timeout.min(LONGEST_QUEUE)).await?;
+        let (status, text) = self.post(route, body, 4 * self.timeout.min(MAX_QUEUE)).await?;
         if status == StatusCode::OK { Ok(()) } else { Err(failure(status, &text)) }
     }
 

@@ -6,9 +6,9 @@ use super::hints::{Hints, Quota};
 
 /// Two answers this close together show how fast others are spending the same quota.
 const BACK_TO_BACK: Micros = 250_000;
-const MOST_OTHERS: u64 = 1_000;
+const MAX_OTHERS: u64 = 1_000;
 const FIRST_BACKOFF: Micros = 100_000;
-const LONGEST_BACKOFF: Micros = 30 * SECOND;
+const MAX_BACKOFF: Micros = 30 * SECOND;
 /// In tenths: a retry costs a whole one, and each new request earns two.
 const FULL_BUDGET: u64 = 1_000;
 
@@ -52,7 +52,7 @@ pub(super) enum Verdict {
 
 /// From half of the longest for this attempt up to all of it.
 pub(super) fn backoff(attempt: u32) -> Micros {
-    let longest = FIRST_BACKOFF.saturating_mul(1 << attempt.min(20)).min(LONGEST_BACKOFF);
+    let longest = FIRST_BACKOFF.saturating_mul(1 << attempt.min(20)).min(MAX_BACKOFF);
     fastrand::u64(longest / 2..=longest)
 }
 
@@ -93,7 +93,7 @@ impl Host {
         self.in_flight -= 1;
     }
 
-    pub(super) fn hear(
+    pub(super) fn record(
         &mut self,
         departure: Departure,
         hints: Hints,
@@ -143,10 +143,10 @@ impl Host {
         {
             let ours = self.sent - departure.answered;
             let spent = before.saturating_sub(remaining).saturating_sub(ours);
-            self.others = spent.min(MOST_OTHERS).max(self.others - self.others.div_ceil(8));
+            self.others = spent.min(MAX_OTHERS).max(self.others - self.others.div_ceil(8));
         } else if is_refusal && self.remaining.is_some() && departure.at >= self.paused_until {
             // We waited as told, and others took what came.
-            self.others = self.others.saturating_mul(2).clamp(1, MOST_OTHERS);
+            self.others = self.others.saturating_mul(2).clamp(1, MAX_OTHERS);
         } else if !is_refusal
             && remaining >= self.others.min(burst.map_or(u64::MAX, |burst| burst / 2))
         {
@@ -161,7 +161,7 @@ impl Host {
         }
         if remaining <= self.others {
             // Long enough for everybody to have a turn.
-            let round = interval.unwrap_or(0).saturating_mul(self.others).min(2 * LONGEST_BACKOFF);
+            let round = interval.unwrap_or(0).saturating_mul(self.others).min(2 * MAX_BACKOFF);
             let round = fastrand::u64(round / 2..=round.saturating_add(round / 2));
             self.paused_until = self.paused_until.max(more_at.max(now.saturating_add(round)));
         }

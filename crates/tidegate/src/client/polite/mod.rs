@@ -17,7 +17,7 @@ use hints::Hints;
 use host::{Departure, Host, Verdict, backoff};
 
 /// Past this many, idle hosts are forgotten.
-const MOST_HOSTS: usize = 10_000;
+const MAX_HOSTS: usize = 10_000;
 
 tokio::task_local!(static WAS_REDIRECTED: Cell<bool>);
 
@@ -119,7 +119,7 @@ impl Polite {
 
     fn gate(&self, request: &Request) -> Arc<Gate> {
         let mut hosts = self.hosts.lock();
-        if hosts.len() >= MOST_HOSTS && hosts.len().is_multiple_of(MOST_HOSTS) {
+        if hosts.len() >= MAX_HOSTS && hosts.len().is_multiple_of(MAX_HOSTS) {
             hosts.retain(|_, gate| {
                 Arc::strong_count(gate) > 1 || !gate.host.lock().is_idle(self.clock.now())
             });
@@ -190,7 +190,7 @@ impl Middleware for Polite {
                         _ => (None, false),
                     };
                     if response.url().origin() == origin {
-                        gate.host.lock().hear(departure, hints, is_refusal, now);
+                        gate.host.lock().record(departure, hints, is_refusal, now);
                     } else {
                         (failure, is_refusal) = (None, false);
                     }

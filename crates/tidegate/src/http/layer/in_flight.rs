@@ -7,7 +7,7 @@ use tokio::{runtime::Handle, sync::oneshot, time::timeout};
 
 use crate::{Ending, Ticket};
 
-/// An extension on each request whose end some limit has to hear of.
+/// An extension on each request whose completion some limit needs to know of.
 ///
 /// The request's permits are renewed, and held, until the response's body has ended and every clone of this is
 /// dropped. So keep a clone for work that outlives the response, such as a WebSocket.

@@ -17,10 +17,8 @@ use http::{Extensions, request::Parts};
 use super::HttpRequest;
 use crate::{
     Engine, EngineError, Policy, RequestError,
-    policy::{
-        Limit,
-        attributes::{Completion, Peer, Source, names},
-    },
+    policy::Limit,
+    request::{Peer, Reporting, Source, names},
 };
 pub use body::ResponseBody;
 pub use in_flight::InFlight;
@@ -240,7 +238,7 @@ impl Source for Arrived<'_> {
         self.http.is_preflight()
     }
 
-    fn completion(&self) -> Completion {
-        Completion::Observed
+    fn reporting(&self) -> Reporting {
+        Reporting::Observed
     }
 }

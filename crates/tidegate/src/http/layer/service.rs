@@ -13,10 +13,7 @@ use pin_project_lite::pin_project;
 use tower::Service;
 
 use super::{InFlight, RateLimitLayer, ResponseBody};
-use crate::{
-    Decision, Ending, Pending,
-    clock::{Sleep, micros},
-};
+use crate::{Decision, Ending, Pending, admission::Options};
 
 /// A service behind a [`RateLimitLayer`].
 #[derive(Clone, Debug)]
@@ -43,22 +40,23 @@ where
     fn call(&mut self, request: Request<In>) -> Self::Future {
         let (head, body) = request.into_parts();
         let arrived = self.layer.request(&head);
-        let mut pending = match self.layer.engine().submit_from(&arrived) {
-            Ok(pending) => pending,
-            Err(error) => {
-                self.layer.log(&error);
-                let rejection = arrived.http.rejection(&self.layer.engine().policy(), &error);
-                return ResponseFuture { stage: Stage::answered(rejection) };
-            }
-        };
-        if let Some(decision) = pending.take_if_final() {
+        let mut pending =
+            match self.layer.engine().start(&arrived, Options::of(&arrived).waiting_for_turn()) {
+                Ok(pending) => pending,
+                Err(error) => {
+                    self.layer.log(&error);
+                    let rejection = arrived.http.rejection(&self.layer.engine().policy(), &error);
+                    return ResponseFuture { stage: Stage::answered(rejection) };
+                }
+            };
+        if let Some(decision) = pending.take_if_ready() {
             self.layer.engine().observe_from(&arrived, &decision);
             return ResponseFuture { stage: self.proceed(decision, head, body) };
         }
         // It is this service that was made ready, so it goes with the request, and a clone stays.
         let spare = self.clone();
         let service = std::mem::replace(self, spare);
-        let waiting = Waiting { service, head, body, pending, delayed: None };
+        let waiting = Waiting { service, head, body, pending };
         ResponseFuture { stage: Stage::Waiting { waiting: Some(Box::new(waiting)) } }
     }
 }
@@ -89,23 +87,6 @@ struct Waiting<S, In> {
     head: Parts,
     body: In,
     pending: Pending,
-    delayed: Option<(Sleep, Decision)>,
-}
-
-impl<S, In> Waiting<S, In> {
-    fn poll(&mut self, context: &mut Context<'_>) -> Poll<()> {
-        let (sleep, _) = match &mut self.delayed {
-            Some(delayed) => delayed,
-            None => {
-                let decision = ready!(Pin::new(&mut self.pending).poll(context));
-                let (layer, clock) = (&self.service.layer, self.service.layer.engine().clock());
-                layer.engine().observe_from(&layer.request(&self.head), &decision);
-                self.delayed
-                    .insert((clock.sleep_until(clock.now() + micros(decision.delay())), decision))
-            }
-        };
-        Pin::new(sleep).poll(context)
-    }
 }
 
 pin_project! {
@@ -161,15 +142,17 @@ where
                         .map_or(Poll::Pending, |own| Poll::Ready(Ok(own.map(Into::into))));
                 }
                 StageProjection::Waiting { waiting } => {
-                    ready!(waiting.as_mut().map_or(Poll::Pending, |waiting| waiting.poll(context)));
-                    if let Some(Waiting {
-                        mut service,
-                        head,
-                        body,
-                        delayed: Some((_, decision)),
-                        ..
-                    }) = waiting.take().map(|waiting| *waiting)
+                    let Some(pending) = waiting.as_mut().map(|waiting| &mut waiting.pending) else {
+                        return Poll::Pending;
+                    };
+                    let decision = ready!(Pin::new(pending).poll(context));
+                    if let Some(Waiting { mut service, head, body, .. }) =
+                        waiting.take().map(|waiting| *waiting)
                     {
+                        service
+                            .layer
+                            .engine()
+                            .observe_from(&service.layer.request(&head), &decision);
                         stage.set(service.proceed(decision, head, body));
                     }
                 }

@@ -1,4 +1,4 @@
-//! From what a door knows of a request to the attributes a policy reads.
+//! From what a frontend knows of a request to the attributes a policy reads.
 //!
 //! Names are resolved to positions when the policy is compiled, and only attributes that something
 //! reads are extracted.
@@ -7,7 +7,6 @@ pub(crate) mod address;
 pub(crate) mod fields;
 #[cfg(feature = "jwt")]
 pub(crate) mod jwt;
-pub(crate) mod names;
 pub(crate) mod owners;
 pub(crate) mod path;
 mod proxies;
@@ -21,63 +20,12 @@ use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use super::matching::{AnyOf, Pattern};
+use crate::request::{Peer, Source};
 use proxies::Trust;
 #[cfg(feature = "jwt")]
 pub(crate) use resolve::lines_with_tokens;
 use table::Table;
 use value::{Form, Value};
-
-/// What a door knows of a request.
-pub(crate) trait Source {
-    /// Every value given under `name`, in order. `path` comes with its query.
-    fn values<'a>(&'a self, name: &str) -> impl DoubleEndedIterator<Item = Cow<'a, str>>;
-
-    fn peer(&self) -> Option<Peer>;
-
-    fn cost(&self) -> u64;
-
-    /// A browser sends a CORS preflight without credentials, and on the page's behalf.
-    fn is_preflight(&self) -> bool {
-        false
-    }
-
-    fn completion(&self) -> Completion;
-
-    /// Whether the caller wants a ticket, to give the real cost with.
-    fn settles(&self) -> bool {
-        false
-    }
-
-    /// The one limit that the caller asks for by name, whatever its `match`.
-    fn only(&self) -> Option<&str> {
-        None
-    }
-}
-
-/// How the limits will learn that a request has ended.
-#[derive(Clone, Copy, PartialEq)]
-#[cfg_attr(not(feature = "http"), allow(dead_code))]
-pub(crate) enum Completion {
-    /// A gateway asked, and it never says.
-    Never,
-    /// The frontend runs the request itself.
-    Observed,
-    /// The caller gets a ticket, which it may hand out and never finish.
-    ByTicket,
-}
-
-/// The other end of the connection a request came in on.
-#[derive(Clone, Copy, Debug)]
-#[cfg_attr(not(feature = "http"), allow(dead_code))]
-pub(crate) enum Peer {
-    /// It sent the request.
-    Client(IpAddr),
-    /// It asks about a request, and names its own peer last in `X-Forwarded-For`.
-    Gateway(IpAddr),
-    /// It sent the request, and the server did not say who it is.
-    #[cfg_attr(not(feature = "tower"), allow(dead_code))]
-    Unknown,
-}
 
 /// Every attribute that a policy reads. Each comes after those it is derived from.
 #[derive(Clone, Default)]
@@ -117,7 +65,7 @@ pub(crate) enum Secrecy {
     Unknown,
 }
 
-/// Where a value comes from when the door gives none under the attribute's own name.
+/// Where a value comes from when the frontend gives none under the attribute's own name.
 #[derive(Clone)]
 pub(crate) enum Derivation {
     Nowhere,

@@ -13,7 +13,7 @@ pub(crate) struct Owners {
 }
 
 /// No host's name is longer.
-const LONGEST_HOST: usize = 253;
+const MAX_HOST_BYTES: usize = 253;
 
 impl Owners {
     /// A gateway's configuration sets the domain, and a client the host. So the domain comes first.
@@ -22,7 +22,7 @@ impl Owners {
         let parents = host
             .match_indices('.')
             .map(|(at, _)| &host[at..])
-            .filter(|end| end.len() <= LONGEST_HOST);
+            .filter(|end| end.len() <= MAX_HOST_BYTES);
         let by_host = || {
             [host].into_iter().chain(parents).chain([""]).find_map(|name| self.by_host.get(name))
         };

@@ -10,14 +10,11 @@ use crate::{
     policy::{
         PolicySpec,
         attributes::{
-            Attribute, Capture, Derivation, Read,
-            address::parse_network,
-            names::{self, FAMILIES, RESERVED},
-            table::Table,
-            value::Form,
+            Attribute, Capture, Derivation, Read, address::parse_network, table::Table, value::Form,
         },
         spec::{AttributeSpec, TextOr},
     },
+    request::names::{self, FAMILIES, RESERVED},
 };
 
 const MAX_TABLE_BYTES: u64 = 256 << 20;

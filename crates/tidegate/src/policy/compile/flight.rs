@@ -18,7 +18,7 @@ use crate::{
 const DEFAULT_HOLD: Micros = 60 * SECOND;
 const DEFAULT_MAX_WAIT: Micros = 5 * SECOND;
 const DEFAULT_AUTO_MAX: u64 = 10_000;
-const MOST_STRIKES: u64 = 1_000;
+const MAX_STRIKES: u64 = 1_000;
 
 fn time(written: &At<Scalar>) -> Result<Micros, Problem> {
     Some(micros(written.duration()?)).filter(|time| (1_000..=MAX_PERIOD).contains(time)).ok_or_else(
@@ -140,11 +140,11 @@ pub(super) fn breaker(spec: &BreakerSpec) -> Result<Kind, Problem> {
 
 pub(super) fn ban(spec: &BanSpec) -> Result<Ban, Problem> {
     let (after, within, lasts) =
-        (number(&spec.after, 1, MOST_STRIKES)?, time(&spec.within)?, time(&spec.lasts)?);
+        (number(&spec.after, 1, MAX_STRIKES)?, time(&spec.within)?, time(&spec.lasts)?);
     // The refusal that does not fit among the strikes is the one that bans.
     Ok(Ban {
         strikes: Tier::of_valid(Quota::tally(after - 1, within)),
-        sentence: Tier::of_valid(Quota::tally(1, lasts)),
+        duration: Tier::of_valid(Quota::tally(1, lasts)),
     })
 }
 

@@ -293,10 +293,7 @@ impl Limit {
             let kind = if own.is_some() { self.kind } else { Kind::Rate };
             override_tier(&spec, kind, own).map_err(|problem| document.error(vec![problem]))
         });
-        // Its place in a document that nobody wrote would only confuse.
-        tier.map_err(|error| {
-            error.to_string().splitn(4, ':').last().unwrap_or_default().trim().to_owned()
-        })
+        tier.map_err(|error| error.without_positions().to_string())
     }
 }
 

@@ -125,6 +125,7 @@ struct Joined {
 impl Policy {
     /// This policy with the resources' limits in it. Each resource comes as a list of its versions, and the first
     /// that is valid is used. If this policy has no `namespaces`, all traffic is `sole_owner`'s.
+    #[doc(hidden)]
     pub fn with_resources(
         &self,
         resources: &[Vec<Arc<Resource>>],
@@ -294,7 +295,7 @@ impl Joined {
                 .for_each(|part| identity.push(part));
             let name = format!("{prefix}{}", limit.name);
             self.policy.positions.insert(name.clone(), position);
-            self.policy.limits.push(Limit {
+            self.policy.limits.push(Arc::new(Limit {
                 name,
                 identity: identity.0[..].into(),
                 selects: AnyOf::new(confined(selects).collect()),
@@ -303,7 +304,7 @@ impl Joined {
                 ),
                 replaces: limit.replaces.iter().map(|other| first + other).collect(),
                 ..limit
-            });
+            }));
         }
         self.policy.secret_wordings.extend(secret_wordings);
         self.policy

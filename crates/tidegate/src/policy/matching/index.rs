@@ -19,11 +19,11 @@ const FEW: usize = 4;
 pub(crate) struct Index {
     always: Vec<u32>,
     /// By the position of the attribute.
-    shelves: Vec<(usize, Shelf)>,
+    buckets: Vec<(usize, Bucket)>,
 }
 
 #[derive(Clone, Default)]
-struct Shelf {
+struct Bucket {
     by_text: HashMap<Box<str>, Vec<u32>>,
     by_leading_segments: HashMap<Box<str>, Vec<u32>>,
     longest_lead: usize,
@@ -65,22 +65,22 @@ impl Index {
             matcher.0.iter().filter_map(crowd).min_by_key(|(crowd, _)| *crowd).map(|(_, best)| best)
         };
 
-        let mut shelves = BTreeMap::<usize, Shelf>::new();
+        let mut buckets = BTreeMap::<usize, Bucket>::new();
         for (item, matchers) in (0..).zip(items) {
             match matchers.iter().map(least_shared).collect::<Option<Vec<_>>>() {
                 Some(conditions) if !conditions.is_empty() => {
                     for condition in conditions {
-                        let shelf = shelves.entry(condition.read.position).or_default();
+                        let bucket = buckets.entry(condition.read.position).or_default();
                         labels(condition)
                             .into_iter()
                             .flatten()
-                            .for_each(|label| shelf.file(label, item));
+                            .for_each(|label| bucket.file(label, item));
                     }
                 }
                 _ => index.always.push(item),
             }
         }
-        index.shelves.extend(shelves);
+        index.buckets.extend(buckets);
         index
     }
 
@@ -91,13 +91,13 @@ impl Index {
         views: &[View<'_>],
         found: &'a mut Candidates,
     ) -> &'a [u32] {
-        if self.shelves.is_empty() {
+        if self.buckets.is_empty() {
             return &self.always;
         }
         found.extend_from_slice(&self.always);
-        for (position, shelf) in &self.shelves {
+        for (position, bucket) in &self.buckets {
             for present in views.iter().filter_map(|view| view.at(*position)) {
-                shelf.look_up(&present.value, found);
+                bucket.look_up(&present.value, found);
             }
         }
         found.sort_unstable();
@@ -121,7 +121,7 @@ fn labels(condition: &Condition) -> Option<Vec<Label<'_>>> {
     leads.chain(texts).chain(networks).collect()
 }
 
-impl Shelf {
+impl Bucket {
     fn file(&mut self, label: Label<'_>, item: u32) {
         match label {
             Label::Text(text) => self.by_text.entry(text.into()).or_default(),

@@ -18,7 +18,7 @@ pub struct PolicySpec {
     /// For editors. Tidegate ignores it.
     #[serde(rename = "$schema")]
     _schema: Option<String>,
-    /// Addresses or CIDR ranges of the proxies whose `X-Forwarded-For` is believed. Default: none.
+    /// Addresses or CIDR ranges of the proxies whose `X-Forwarded-For` is trusted. Default: none.
     pub(crate) trusted_proxies: Option<OneOrMany<String>>,
     /// A header, such as a CDN's, that holds the client's address. Read from trusted proxies only.
     pub(crate) client_ip_header: Option<At<String>>,

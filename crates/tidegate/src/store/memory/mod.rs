@@ -17,11 +17,11 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
-use tidegate_core::{Ask, Micros, Outcome, Rule};
+use tidegate_core::{Adjustment, Ask, Micros, Outcome, Rule};
 
 use budget::Budget;
 pub(crate) use fingerprint::{Fingerprint, Fingerprinter};
-use prefetch::Whereabouts;
+use prefetch::PrefetchHint;
 #[cfg(feature = "policy")]
 pub(crate) use records::Records;
 pub(crate) use rules::KnownRule;
@@ -30,7 +30,7 @@ pub(crate) use rules::TooManyRates;
 use shard::Shard;
 
 pub(crate) const DEFAULT_MAX_MEMORY: usize = 1 << 30;
-const LEAST_MAX_MEMORY: usize = 1 << 20;
+const MIN_MAX_MEMORY: usize = 1 << 20;
 
 /// The fewest shards. The fingerprint counts on 8 bits from the shard's number.
 const MIN_SHARDS: usize = 256;
@@ -58,19 +58,7 @@ pub(crate) struct Charge<'a> {
     pub(crate) rule: &'a KnownRule,
     pub(crate) ask: Ask,
     /// A shadow charge is taken with the others if it fits, and stops nothing if it does not.
-    pub(crate) shadow: bool,
-}
-
-/// A change to a counter after its request was admitted.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Amendment {
-    Refund {
-        amount: u64,
-        receipt: Micros,
-    },
-    /// Charges this much more, whether it fits or not.
-    Force(u64),
-    Clear,
+    pub(crate) is_shadow: bool,
 }
 
 pub(crate) struct MemoryStore {
@@ -79,6 +67,8 @@ pub(crate) struct MemoryStore {
     next_sweep: AtomicU64,
     sweep_every: Micros,
     sweep_cursor: AtomicUsize,
+    /// Held while a rule's number must keep its meaning with no shard locked.
+    renumbering: Mutex<()>,
 }
 
 /// Keeps two shards' locks off one cache line.
@@ -90,13 +80,13 @@ struct Shared {
     rules: Rules,
     budget: Budget,
     /// One for each shard, and apart from them, as the locks' cache lines are always being written.
-    whereabouts: Box<[Whereabouts]>,
+    prefetch_hints: Box<[PrefetchHint]>,
 }
 
 impl Shared {
     #[inline]
     fn shard_of(&self, key: Fingerprint) -> usize {
-        key.shard as usize & (self.whereabouts.len() - 1)
+        key.shard as usize & (self.prefetch_hints.len() - 1)
     }
 }
 
@@ -117,12 +107,13 @@ impl MemoryStore {
             shards: (0..shards).map(|_| Padded::default()).collect(),
             shared: Shared {
                 rules,
-                budget: Budget::new(max_memory.max(LEAST_MAX_MEMORY)),
-                whereabouts: (0..shards).map(|_| Whereabouts::default()).collect(),
+                budget: Budget::new(max_memory.max(MIN_MAX_MEMORY)),
+                prefetch_hints: (0..shards).map(|_| PrefetchHint::default()).collect(),
             },
             next_sweep: 0.into(),
             sweep_every: SWEEP_EVERY,
             sweep_cursor: 0.into(),
+            renumbering: Mutex::default(),
         }
     }
 
@@ -131,13 +122,29 @@ impl MemoryStore {
     }
 
     pub(crate) fn register(&self, rule: &Rule) -> Result<KnownRule, TooManyRates> {
-        self.shared.rules.register(rule)
+        self.shared.rules.register(rule).or_else(|TooManyRates| {
+            self.free_unused_rules();
+            self.shared.rules.register(rule)
+        })
+    }
+
+    /// Frees the numbers of the rules that no policy uses and no counter names.
+    #[cold]
+    fn free_unused_rules(&self) {
+        let _alone = self.renumbering.lock();
+        let mut unused = self.shared.rules.retire_unused();
+        for shard in &self.shards {
+            for slot in shard.0.lock().table.iter() {
+                unused.remove(&slot.rule());
+            }
+        }
+        self.shared.rules.free(unused);
     }
 
     /// Call it as soon as a key is known, and charge as late as possible.
     #[inline(always)]
     pub(crate) fn prefetch(&self, key: Fingerprint) {
-        self.shared.whereabouts[self.shared.shard_of(key)].prefetch(key.order);
+        self.shared.prefetch_hints[self.shared.shard_of(key)].prefetch(key.order);
     }
 
     #[inline]
@@ -191,8 +198,8 @@ impl MemoryStore {
 
         let (locked, parts) = (&mut locked[..], charges.zip(&*places));
         let all_fit = charge
-            && parts.clone().all(|(Charge { key, rule, ask, shadow }, &(_, lock))| {
-                shadow || locked[lock].fits(&self.shared, key, rule, ask)
+            && parts.clone().all(|(Charge { key, rule, ask, is_shadow }, &(_, lock))| {
+                is_shadow || locked[lock].fits(&self.shared, key, rule, ask)
             });
         for (nth, (Charge { key, rule, ask, .. }, &(_, lock))) in parts.enumerate() {
             report(
@@ -202,36 +209,54 @@ impl MemoryStore {
         }
     }
 
-    pub(crate) fn amend(
+    /// Answers as [`decide_all`](Self::decide_all) would, and changes nothing.
+    pub(crate) fn peek_all<'a>(
         &self,
-        key: Fingerprint,
-        rule: &KnownRule,
-        amendment: Amendment,
+        charges: impl Iterator<Item = Charge<'a>>,
         now: Micros,
-    ) -> Outcome {
-        self.lock(self.shared.shard_of(key), now).amend(&self.shared, key, rule, amendment)
+        may_charge: bool,
+        mut report: impl FnMut(usize, Outcome),
+    ) {
+        let copy = |one: Charge<'a>| {
+            let shard = self.lock(self.shared.shard_of(one.key), now);
+            (shard.peek(&self.shared, one.key, one.rule), shard.now, one)
+        };
+        let copies: SmallVec<[_; 4]> = charges.map(copy).collect();
+        let charge = may_charge
+            && copies.iter().all(|(state, now, one)| {
+                one.is_shadow || one.rule.rule.fits(state, *now, one.ask.needed())
+            });
+        for (nth, (mut state, now, one)) in copies.into_iter().enumerate() {
+            report(nth, one.rule.rule.decide(&mut state, now, Ask { charge, ..one.ask }, |_| true));
+        }
     }
 
-    /// Gives back a bucket's charge whose turn comes at `turn`, unless a later turn has been booked. The
-    /// next caller would then be given that same turn.
-    pub(crate) fn withdraw(
+    pub(crate) fn adjust(
         &self,
         key: Fingerprint,
         rule: &KnownRule,
-        amount: u64,
-        turn: Micros,
+        adjustment: Adjustment,
         now: Micros,
-    ) {
-        let mut shard = self.lock(self.shared.shard_of(key), now);
-        let standing = shard.amend(&self.shared, key, rule, Amendment::Force(0));
-        if shard.now.saturating_add(standing.delay()) <= turn {
-            shard.amend(
-                &self.shared,
-                key,
-                rule,
-                Amendment::Refund { amount, receipt: standing.receipt() },
-            );
-        }
+    ) -> Outcome {
+        self.lock(self.shared.shard_of(key), now).adjust(&self.shared, key, rule, adjustment)
+    }
+
+    /// Answers as [`adjust`](Self::adjust) would, and changes nothing.
+    pub(crate) fn peek_adjusted(
+        &self,
+        key: Fingerprint,
+        rule: &KnownRule,
+        adjustment: Adjustment,
+        now: Micros,
+    ) -> Outcome {
+        let shard = self.lock(self.shared.shard_of(key), now);
+        let mut state = shard.peek(&self.shared, key, rule);
+        rule.rule.adjust(&mut state, shard.now, adjustment, |_| true);
+        rule.rule.outcome(&state, shard.now, None)
+    }
+
+    pub(crate) fn clear(&self, key: Fingerprint, rule: &KnownRule, now: Micros) {
+        self.lock(self.shared.shard_of(key), now).clear(&self.shared, key, rule);
     }
 
     /// Charges a counter whether the cost fits or not, and says when its debt is paid.
@@ -244,7 +269,7 @@ impl MemoryStore {
     ) -> Micros {
         self.sweep_if_due(now);
         let mut shard = self.lock(self.shared.shard_of(key), now);
-        let delay = shard.amend(&self.shared, key, rule, Amendment::Force(cost)).delay();
+        let delay = shard.adjust(&self.shared, key, rule, Adjustment::force(cost)).delay();
         shard.now.saturating_add(delay)
     }
 
@@ -266,7 +291,7 @@ impl MemoryStore {
             let at = self.sweep_cursor.fetch_add(1, Relaxed) & (self.shards.len() - 1);
             let mut shard = self.lock(at, now);
             shard.sweep(&self.shared);
-            self.shared.whereabouts[at].update(shard.table.whereabouts());
+            self.shared.prefetch_hints[at].update(shard.table.location());
         }
     }
 

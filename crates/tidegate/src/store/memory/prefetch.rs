@@ -7,13 +7,13 @@ use super::{slot::Slot, table::home_of};
 
 /// Where a shard's table was when last heard of. Stale or torn values only waste a prefetch.
 #[derive(Default)]
-pub(super) struct Whereabouts {
+pub(super) struct PrefetchHint {
     address: AtomicUsize,
     /// Zero for a table small enough to stay in the cache.
     homes: AtomicUsize,
 }
 
-impl Whereabouts {
+impl PrefetchHint {
     pub(super) fn update(&self, (address, homes): (usize, usize)) {
         if self.address.load(Relaxed) != address {
             self.address.store(address, Relaxed);

@@ -112,6 +112,7 @@ impl MemoryStore {
         now: Micros,
         mut write: impl FnMut(&[u8]) -> io::Result<()>,
     ) -> io::Result<()> {
+        let _same_numbers = self.renumbering.lock();
         let (mut numbers, mut out) = (HashMap::new(), Vec::new());
         for shard in 0..self.shards.len() {
             let mut counters = self.lock(shard, now).copy(shard);

@@ -1,10 +1,10 @@
 //! The counters behind one lock: finding, creating, reclaiming and evicting them.
 
 use slab::Slab;
-use tidegate_core::{Ask, Micros, Outcome, Rule, State};
+use tidegate_core::{Adjustment, Ask, Micros, Outcome, Rule, State};
 
 use super::{
-    Amendment, Fingerprint, Shared,
+    Fingerprint, Shared,
     rules::{KnownRule, RuleId, RuleLookup},
     slot::{Content, Slot},
     table::Table,
@@ -13,7 +13,7 @@ use super::{
 /// How many counters are weighed to pick one to evict.
 const SAMPLE: usize = 8;
 /// Making room does not shrink a table below this many keys. A sweep does.
-const LEAST_KEPT: usize = 64;
+const MIN_KEPT: usize = 64;
 
 /// In this order, all that a usual call reads shares a cache line with the lock.
 #[derive(Default)]
@@ -66,45 +66,68 @@ impl Shard {
         })
     }
 
-    pub(super) fn amend(
+    pub(super) fn adjust(
         &mut self,
         shared: &Shared,
         key: Fingerprint,
         known: &KnownRule,
-        amendment: Amendment,
+        adjustment: Adjustment,
     ) -> Outcome {
-        // It may come from before a reload or a change of tier, so it converts nothing.
-        let stored = self
-            .table
-            .find(key)
-            .ok()
-            .map(|at| self.table.slot_mut(at).rule())
-            .filter(|&id| id != known.id);
-        let stored = stored
-            .map(|id| KnownRule { id, rule: shared.rules.read().get(id).clone() })
-            .filter(|stored| stored.rule.is_bucket());
-        let known = stored.as_ref().unwrap_or(known);
-        let (rule, now) = (&known.rule, self.now);
+        // The charge may be from before a reload or a change of tier, so a bucket is not converted.
+        let stored = self.stored_rule(shared, key, known).filter(|stored| stored.rule.is_bucket());
+        let (known, now) = (stored.as_ref().unwrap_or(known), self.now);
         self.visit(shared, key, known, |state, granted| {
-            match amendment {
-                Amendment::Refund { amount, receipt } => rule.refund(state, now, amount, receipt),
-                Amendment::Force(amount) => {
-                    rule.force(state, now, amount, grower(shared, known, granted))
-                }
-                Amendment::Clear => *state = State::default(),
-            }
-            rule.outcome(state, now, None)
+            known.rule.adjust(state, now, adjustment, grower(shared, known, granted));
+            known.rule.outcome(state, now, None)
         })
+    }
+
+    pub(super) fn clear(&mut self, shared: &Shared, key: Fingerprint, known: &KnownRule) {
+        let stored = self.stored_rule(shared, key, known);
+        self.visit(shared, key, stored.as_ref().unwrap_or(known), |state, _| {
+            *state = State::default()
+        });
+    }
+
+    /// The rule that wrote a counter, if that is not `known`.
+    fn stored_rule(
+        &self,
+        shared: &Shared,
+        key: Fingerprint,
+        known: &KnownRule,
+    ) -> Option<KnownRule> {
+        let id = self.table.slot(self.table.find(key).ok()?).rule();
+        (id != known.id).then(|| shared.rules.read().known(id).clone())
+    }
+
+    /// A copy of a counter's state, in the terms of `known`.
+    pub(super) fn peek(&self, shared: &Shared, key: Fingerprint, known: &KnownRule) -> State {
+        let slot = match self.table.find(key) {
+            Ok(at) if !is_closed(known) => self.table.slot(at),
+            _ => return State::default(),
+        };
+        let state = self.state_of(slot);
+        if slot.rule() == known.id {
+            return state;
+        }
+        adopted(shared, slot.rule(), &known.rule, state, self.now)
+    }
+
+    fn state_of(&self, slot: &Slot) -> State {
+        match slot.content() {
+            Content::Word(word) => State::Word(word),
+            Content::Spilled(index) => self.spilled[index].clone(),
+        }
     }
 
     /// Every counter. `number` is this shard's.
     pub(super) fn copy(&self, number: usize) -> Vec<(Fingerprint, RuleId, State)> {
         let counter = |slot: &Slot| {
-            let state = match slot.content() {
-                Content::Word(word) => State::Word(word),
-                Content::Spilled(index) => self.spilled[index].clone(),
-            };
-            (Fingerprint::new(slot.order, number as u8, slot.check()), slot.rule(), state)
+            (
+                Fingerprint::new(slot.order, number as u8, slot.check()),
+                slot.rule(),
+                self.state_of(slot),
+            )
         };
         self.table.iter().map(counter).collect()
     }
@@ -159,8 +182,7 @@ impl Shard {
         known: &KnownRule,
         act: impl FnOnce(&mut State, &mut usize) -> T,
     ) -> T {
-        // A zero rate leaves the counter alone, so that lifting it again refills nothing.
-        let is_closed = known.rule.capacity() == 0 && !known.rule.holds_permits();
+        let is_closed = is_closed(known);
         let found = if is_closed { Err(0) } else { self.table.find(key) };
         let (mut state, mut booked) = (State::default(), 0);
         if let Ok(at) = found {
@@ -206,7 +228,7 @@ impl Shard {
         let booked = self.table.bytes();
         self.table.insert(at, slot);
         shared.budget.settle_table(booked, self.table.bytes());
-        shared.whereabouts[shared.shard_of(key)].update(self.table.whereabouts());
+        shared.prefetch_hints[shared.shard_of(key)].update(self.table.location());
     }
 
     fn make_room(&mut self, shared: &Shared, near: usize) {
@@ -217,7 +239,7 @@ impl Shard {
         if granted || self.len() < SAMPLE {
             let booked = self.table.bytes() + if granted { growth } else { 0 };
             // Where keys go idle at once, a table cut to fit them would be rebuilt every few calls.
-            let keys = self.count_live(&rules).max(self.len().min(LEAST_KEPT));
+            let keys = self.count_live(&rules).max(self.len().min(MIN_KEPT));
             self.rebuild(shared, &rules, keys + 1);
             shared.budget.settle_table(booked, self.table.bytes());
         } else {
@@ -292,6 +314,12 @@ impl Shard {
             shared.budget.settle_history(self.spilled.remove(index).heap_bytes(), 0);
         }
     }
+}
+
+/// A zero rate leaves the counter alone, so that lifting it again refills nothing.
+#[inline(always)]
+fn is_closed(known: &KnownRule) -> bool {
+    known.rule.capacity() == 0 && !known.rule.holds_permits()
 }
 
 /// Nearly every call is for a known key of a bucket. Kept apart from the general case, that compiles to a few

@@ -85,7 +85,7 @@ impl Table {
     }
 
     /// The address of the first slot, and the number of homes.
-    pub(super) fn whereabouts(&self) -> (usize, usize) {
+    pub(super) fn location(&self) -> (usize, usize) {
         (self.slots.as_ptr().addr(), self.homes)
     }
 
@@ -110,6 +110,11 @@ impl Table {
     #[inline]
     pub(super) fn slot_mut(&mut self, at: usize) -> &mut Slot {
         &mut self.slots[at]
+    }
+
+    #[inline]
+    pub(super) fn slot(&self, at: usize) -> &Slot {
+        &self.slots[at]
     }
 
     /// `at` comes from a failed [`find`](Self::find).

@@ -21,13 +21,13 @@ const DIAL_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Why a server could not be used.
 #[derive(Clone, Debug)]
-pub(super) struct Trouble {
+pub(super) struct ConnectionError {
     pub(super) text: String,
     /// Waiting will not help: someone has to change a setting.
     pub(super) is_misconfiguration: bool,
 }
 
-impl Trouble {
+impl ConnectionError {
     pub(super) fn passing(text: impl ToString) -> Self {
         Self { text: text.to_string(), is_misconfiguration: false }
     }
@@ -41,7 +41,7 @@ impl Trouble {
     }
 }
 
-impl From<redis::RedisError> for Trouble {
+impl From<redis::RedisError> for ConnectionError {
     fn from(error: redis::RedisError) -> Self {
         let text = error.to_string();
         match (error.kind(), error.code()) {
@@ -106,15 +106,15 @@ impl Dialler {
         &self,
         address: &Address,
         login: &Login,
-    ) -> Result<Connection, Trouble> {
+    ) -> Result<Connection, ConnectionError> {
         in_time(async {
             let stream = TcpStream::connect((address.0.as_str(), address.1))
                 .await
-                .map_err(Trouble::passing)?;
-            stream.set_nodelay(true).map_err(Trouble::passing)?;
+                .map_err(ConnectionError::passing)?;
+            stream.set_nodelay(true).map_err(ConnectionError::passing)?;
             let Some(tls) = &self.tls else { return log_in(stream, login).await };
-            let name = ServerName::try_from(address.0.clone()).map_err(Trouble::lasting)?;
-            let stream = tls.connect(name, stream).await.map_err(|error| Trouble {
+            let name = ServerName::try_from(address.0.clone()).map_err(ConnectionError::lasting)?;
+            let stream = tls.connect(name, stream).await.map_err(|error| ConnectionError {
                 is_misconfiguration: error.kind() == std::io::ErrorKind::InvalidData,
                 text: format!("TLS: {error}"),
             })?;
@@ -127,7 +127,7 @@ impl Dialler {
 async fn log_in(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     login: &Login,
-) -> Result<Connection, Trouble> {
+) -> Result<Connection, ConnectionError> {
     let mut info = RedisConnectionInfo::default().set_db(login.database).set_skip_set_lib_name();
     if let Some(user) = &login.user {
         info = info.set_username(user);
@@ -145,23 +145,25 @@ impl Connection {
     pub(super) async fn ask<T: FromRedisValue>(
         &mut self,
         command: &Cmd,
-    ) -> Result<redis::RedisResult<T>, Trouble> {
+    ) -> Result<redis::RedisResult<T>, ConnectionError> {
         in_time(async {
             let mut answer = std::pin::pin!(command.query_async(&mut self.commands));
             tokio::select! {
                 biased;
                 answer = &mut answer => Ok(answer),
                 // Its last words may say why.
-                () = &mut self.traffic => Err(answer.await.err().map_or(Trouble::passing("it closed the connection"), Trouble::from)),
+                () = &mut self.traffic => Err(answer.await.err().map_or(ConnectionError::passing("it closed the connection"), ConnectionError::from)),
             }
         })
         .await
     }
 }
 
-async fn in_time<T>(work: impl Future<Output = Result<T, Trouble>>) -> Result<T, Trouble> {
+async fn in_time<T>(
+    work: impl Future<Output = Result<T, ConnectionError>>,
+) -> Result<T, ConnectionError> {
     tokio::time::timeout(DIAL_TIMEOUT, work).await.unwrap_or_else(|_| {
-        Err(Trouble::passing(
+        Err(ConnectionError::passing(
             "it did not answer; if it is up, does the URL need rediss://, or redis://?",
         ))
     })

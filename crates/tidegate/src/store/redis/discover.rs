@@ -3,10 +3,10 @@
 use redis::{Value, cmd};
 
 use super::{
-    dial::{Connection, Dialler, Trouble},
-    naming::Tag,
+    dial::{Connection, ConnectionError, Dialler},
     settings::{Address, RedisSettings},
 };
+use crate::store::fleet::Tag;
 
 pub(super) struct Layout {
     /// By tag. `None` for a slot that no node serves.
@@ -34,14 +34,14 @@ impl<'a> Discovery<'a> {
         Self { settings, dialler, contacts: settings.seeds.clone(), open: None }
     }
 
-    /// A contact that is out of date may keep naming a server that is gone, so after trouble the next
+    /// A contact that is out of date may keep naming a server that is gone, so after error the next
     /// one is asked.
     pub(super) fn move_on(&mut self) {
         self.contacts.rotate_left(1);
         self.open = None;
     }
 
-    pub(super) async fn layout(&mut self) -> Result<Layout, Trouble> {
+    pub(super) async fn layout(&mut self) -> Result<Layout, ConnectionError> {
         let mut troubles = Vec::new();
         for _ in 0..self.contacts.len() {
             let contact = self.contacts[0].clone();
@@ -57,27 +57,27 @@ impl<'a> Discovery<'a> {
                     }
                     return Ok(layout);
                 }
-                Err(trouble) => troubles.push(trouble.at(&contact)),
+                Err(error) => troubles.push(error.at(&contact)),
             }
             self.contacts.rotate_left(1);
         }
         Err(troubles
             .into_iter()
-            .max_by_key(|trouble| trouble.is_misconfiguration)
-            .unwrap_or(Trouble::passing("no address")))
+            .max_by_key(|error| error.is_misconfiguration)
+            .unwrap_or(ConnectionError::passing("no address")))
     }
 
-    async fn ask(&mut self, contact: &Address) -> Result<Layout, Trouble> {
+    async fn ask(&mut self, contact: &Address) -> Result<Layout, ConnectionError> {
         let Some((name, login)) = &self.settings.sentinel else {
             let layout =
                 slots(self.dialler.dial(contact, &self.settings.login).await?, contact).await?;
             return match (layout.is_cluster, self.settings.seeds.len()) {
                 // Nodes would settle on different ones, and each count alone.
-                (false, 2..) => Err(Trouble::lasting(
+                (false, 2..) => Err(ConnectionError::lasting(
                     "it is no Cluster node, so give one address only, or use redis+sentinel://",
                 )),
                 _ if layout.owners.iter().all(Option::is_none) => {
-                    Err(Trouble::passing("it knows of no slots"))
+                    Err(ConnectionError::passing("it knows of no slots"))
                 }
                 _ => Ok(layout),
             };
@@ -89,23 +89,23 @@ impl<'a> Discovery<'a> {
         let primary =
             sentinel.ask(cmd("SENTINEL").arg("get-master-addr-by-name").arg(name)).await?;
         let primary: Option<(String, u16)> = primary.map_err(|error| match error.code() {
-            Some("NOAUTH") => Trouble::lasting(
+            Some("NOAUTH") => ConnectionError::lasting(
                 "this Sentinel needs a password; add ?sentinel_password=… to the URL",
             ),
             Some("ERR") if error.to_string().contains("unknown command") => {
-                Trouble::lasting("this is no Sentinel; use redis://")
+                ConnectionError::lasting("this is no Sentinel; use redis://")
             }
             _ => error.into(),
         })?;
         let (host, port) = primary.ok_or_else(|| {
-            Trouble::lasting(format!("this Sentinel knows no primary named `{name}`"))
+            ConnectionError::lasting(format!("this Sentinel knows no primary named `{name}`"))
         })?;
         self.open = Some(sentinel);
         Ok(Layout::single(Address(host, port)))
     }
 }
 
-async fn slots(mut connection: Connection, contact: &Address) -> Result<Layout, Trouble> {
+async fn slots(mut connection: Connection, contact: &Address) -> Result<Layout, ConnectionError> {
     let ranges: Vec<Vec<Value>> = match connection.ask(cmd("CLUSTER").arg("SLOTS")).await? {
         Ok(ranges) => ranges,
         // No Cluster, or a user that may not ask. If it is one after all, a MOVED will say so.

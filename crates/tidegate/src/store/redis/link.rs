@@ -1,6 +1,6 @@
 //! The connection to one server, the decisions waiting for it, and the breaker in front of it.
 //!
-//! An idle link sends at once. While a flight is in the air, what arrives accumulates and leaves
+//! An idle link sends at once. While a batch is in the air, what arrives accumulates and leaves
 //! together, so the busier a node is, the fewer calls each decision costs.
 
 use std::{collections::VecDeque, pin::pin, sync::Arc, time::Duration};
@@ -15,15 +15,15 @@ use tokio::{
 
 use super::{
     Context,
-    dial::{Connection, Trouble},
-    flight::{Flight, Session},
-    naming::Tag,
+    batch::{Batch, Session},
+    dial::{Connection, ConnectionError},
     settings::Address,
-    wire::{self, Answer, Operations, Readings},
+    wire::{self, Answer},
 };
+use crate::store::fleet::{Operations, Readings, Tag};
 
-const MOST_FLIGHTS: usize = 2;
-/// A second flight leaves when this many are waiting, or when the first is a long time coming back.
+const MAX_FLIGHTS: usize = 2;
+/// A second batch leaves when this many are waiting, or when the first is a long time coming back.
 const WORTH_A_SECOND_FLIGHT: usize = 64;
 const LONG_FLIGHT: Duration = Duration::from_millis(1);
 /// About a third of a second of Redis's time. More than this is treated as a store error.
@@ -43,7 +43,7 @@ pub(super) enum Route {
 
 /// Why a decision came back undecided.
 #[derive(Clone, Debug)]
-pub(super) enum Bounce {
+pub(super) enum Redirect {
     /// One of its counters holds something that the script cannot read. Neither this nor any of the
     /// rest was charged.
     Unreadable,
@@ -57,10 +57,10 @@ pub(super) struct Waiting {
     pub(super) operations: Operations,
     pub(super) route: Route,
     /// Dropping it says that the decision may or may not have run, so it is never sent again.
-    pub(super) reply: oneshot::Sender<(Operations, Result<Readings, Bounce>)>,
+    pub(super) reply: oneshot::Sender<(Operations, Result<Readings, Redirect>)>,
 }
 
-pub(super) struct Errand {
+pub(super) struct Command {
     pub(super) command: Cmd,
     /// To a node that is importing its slot.
     pub(super) is_asking: bool,
@@ -70,9 +70,9 @@ pub(super) struct Errand {
 #[derive(Default)]
 pub(super) struct Queue {
     pub(super) decisions: VecDeque<Waiting>,
-    pub(super) errands: Vec<Errand>,
+    pub(super) commands: Vec<Command>,
     /// The breaker. While it is open, callers are answered at once.
-    trouble: Option<Trouble>,
+    error: Option<ConnectionError>,
 }
 
 pub(super) struct Link {
@@ -86,8 +86,8 @@ impl Link {
         Arc::new(Self { address, queue: Mutex::default(), wake: Notify::new() })
     }
 
-    pub(super) fn trouble(&self) -> Option<Trouble> {
-        self.queue.lock().trouble.clone()
+    pub(super) fn error(&self) -> Option<ConnectionError> {
+        self.queue.lock().error.clone()
     }
 
     /// Queues the decision before it returns, so decisions reach Redis in the order they were made.
@@ -95,7 +95,7 @@ impl Link {
         &self,
         operations: Operations,
         route: Route,
-    ) -> oneshot::Receiver<(Operations, Result<Readings, Bounce>)> {
+    ) -> oneshot::Receiver<(Operations, Result<Readings, Redirect>)> {
         let (reply, receiver) = oneshot::channel();
         self.enqueue(|queue| queue.decisions.push_back(Waiting { operations, route, reply }));
         receiver
@@ -106,19 +106,20 @@ impl Link {
         &self,
         command: Cmd,
         is_asking: bool,
-    ) -> Result<redis::RedisResult<Value>, Trouble> {
+    ) -> Result<redis::RedisResult<Value>, ConnectionError> {
         let (reply, receiver) = oneshot::channel();
-        self.enqueue(|queue| queue.errands.push(Errand { command, is_asking, reply }));
+        self.enqueue(|queue| queue.commands.push(Command { command, is_asking, reply }));
         receiver.await.map_err(|_| {
-            self.trouble()
-                .unwrap_or_else(|| Trouble::passing("it is slow to connect").at(&self.address))
+            self.error().unwrap_or_else(|| {
+                ConnectionError::passing("it is slow to connect").at(&self.address)
+            })
         })
     }
 
-    pub(super) async fn run_errand(&self, command: Cmd) -> Result<Value, Trouble> {
+    pub(super) async fn run_command(&self, command: Cmd) -> Result<Value, ConnectionError> {
         self.send_errand(command, false)
             .await?
-            .map_err(|error| Trouble::from(error).at(&self.address))
+            .map_err(|error| ConnectionError::from(error).at(&self.address))
     }
 
     /// Where a MOVED or an ASK points.
@@ -129,7 +130,7 @@ impl Link {
 
     fn enqueue(&self, push: impl FnOnce(&mut Queue)) {
         let mut queue = self.queue.lock();
-        if queue.trouble.is_none() && queue.decisions.len() + queue.errands.len() < MAX_WAITING {
+        if queue.error.is_none() && queue.decisions.len() + queue.commands.len() < MAX_WAITING {
             push(&mut queue);
             drop(queue);
             self.wake.notify_one();
@@ -137,10 +138,10 @@ impl Link {
     }
 
     /// Opens the breaker, and fails everything that is waiting.
-    pub(super) fn trip(&self, trouble: Trouble) {
-        let trouble = Some(trouble.at(&self.address));
+    pub(super) fn trip(&self, error: ConnectionError) {
+        let error = Some(error.at(&self.address));
         let failed =
-            std::mem::replace(&mut *self.queue.lock(), Queue { trouble, ..Queue::default() });
+            std::mem::replace(&mut *self.queue.lock(), Queue { error, ..Queue::default() });
         drop(failed);
     }
 
@@ -148,26 +149,26 @@ impl Link {
     pub(super) async fn run(self: Arc<Self>, context: Arc<Context>) {
         loop {
             let started = Instant::now();
-            let trouble = match self.connect(&context).await {
+            let error = match self.connect(&context).await {
                 Ok((connection, session)) => {
-                    self.queue.lock().trouble = None;
+                    self.queue.lock().error = None;
                     self.serve(connection, &session, &context).await
                 }
-                Err(trouble) => Some(trouble),
+                Err(error) => Some(error),
             };
             // A connection that was merely closed, as idle ones are, is no outage: callers wait for
             // the next one.
-            if let Some(trouble) = trouble {
-                context.meters.events.add(super::Event::Error as usize, 1);
-                *context.last_trip.lock() = Some(trouble.clone().at(&self.address));
-                self.trip(trouble);
+            if let Some(error) = error {
+                context.failed_connections.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
+                *context.last_trip.lock() = Some(error.clone().at(&self.address));
+                self.trip(error);
                 context.rediscover.notify_one();
                 sleep_until(started + REDIAL_EVERY).await;
             }
         }
     }
 
-    async fn connect(&self, context: &Context) -> Result<(Connection, Session), Trouble> {
+    async fn connect(&self, context: &Context) -> Result<(Connection, Session), ConnectionError> {
         let mut connecting = pin!(async {
             let mut connection =
                 context.dialler.dial(&self.address, &context.settings.login).await?;
@@ -177,10 +178,12 @@ impl Link {
             let probe = wire::encode([].into_iter(), "", &session.timing(context, sent));
             let answer: Vec<u8> = connection.ask(&probe).await??;
             if sent.elapsed() > context.settings.timeout {
-                return Err(Trouble::passing("it answers more slowly than the timeout"));
+                return Err(ConnectionError::passing("it answers more slowly than the timeout"));
             }
             session.set_time(
-                Answer::new(&answer).ok_or(Trouble::passing("its answer made no sense"))?.now,
+                Answer::new(&answer)
+                    .ok_or(ConnectionError::passing("its answer made no sense"))?
+                    .now,
                 sent,
             );
             Ok((connection, session))
@@ -192,33 +195,33 @@ impl Link {
                 () = silence(context.settings.timeout) => {
                     let mut queue = self.queue.lock();
                     if !std::mem::take(&mut queue.decisions).is_empty() {
-                        queue.errands.clear();
-                        queue.trouble = Some(Trouble::passing("it is slow to connect").at(&self.address));
+                        queue.commands.clear();
+                        queue.error = Some(ConnectionError::passing("it is slow to connect").at(&self.address));
                     }
                 }
             }
         }
     }
 
-    /// Returns `None` if the connection was closed, and the trouble if it has to be given up.
+    /// Returns `None` if the connection was closed, and the error if it has to be given up.
     async fn serve(
         &self,
         mut connection: Connection,
         session: &Session,
         context: &Context,
-    ) -> Option<Trouble> {
-        let mut flights = FuturesUnordered::new();
+    ) -> Option<ConnectionError> {
+        let mut batches = FuturesUnordered::new();
         let (mut overdue, mut is_overdue) = (pin!(sleep(LONG_FLIGHT)), false);
-        let trouble = loop {
-            while flights.len() < MOST_FLIGHTS {
+        let error = loop {
+            while batches.len() < MAX_FLIGHTS {
                 let mut queue = self.queue.lock();
-                let may_leave = flights.is_empty()
+                let may_leave = batches.is_empty()
                     || is_overdue
                     || queue.decisions.len() >= WORTH_A_SECOND_FLIGHT;
-                let Some(flight) = may_leave.then(|| Flight::board(&mut queue)).flatten() else {
+                let Some(batch) = may_leave.then(|| Batch::fill(&mut queue)).flatten() else {
                     break;
                 };
-                flights.push(flight.fly(connection.commands.clone(), self, session, context));
+                batches.push(batch.send(connection.commands.clone(), self, session, context));
                 overdue.as_mut().reset(Instant::now() + LONG_FLIGHT);
                 is_overdue = false;
             }
@@ -227,28 +230,28 @@ impl Link {
             tokio::select! {
                 biased;
                 () = &mut connection.traffic => break None,
-                Some(landed) = flights.next() => {
-                    if let Err(trouble) = landed {
-                        self.trip(trouble.clone());
-                        break Some(trouble);
+                Some(landed) = batches.next() => {
+                    if let Err(error) = landed {
+                        self.trip(error.clone());
+                        break Some(error);
                     }
                 }
-                () = self.wake.notified(), if flights.is_empty() || is_overdue && flights.len() < MOST_FLIGHTS => {}
-                () = &mut overdue, if !flights.is_empty() && !is_overdue => is_overdue = true,
+                () = self.wake.notified(), if batches.is_empty() || is_overdue && batches.len() < MAX_FLIGHTS => {}
+                () = &mut overdue, if !batches.is_empty() && !is_overdue => is_overdue = true,
             }
         };
-        // A flight that is still in the air may yet be charged, so it is waited for until its own
+        // A batch that is still in the air may yet be charged, so it is waited for until its own
         // deadline. And some may have been answered just before the connection closed.
-        let mut landing = pin!(flights.for_each(async |_| ()));
-        if trouble.is_some() {
+        let mut landing = pin!(batches.for_each(async |_| ()));
+        if error.is_some() {
             tokio::select! {
-                () = &mut landing => return trouble,
+                () = &mut landing => return error,
                 () = &mut connection.traffic => {}
             }
         }
         drop(connection);
         landing.await;
-        trouble
+        error
     }
 }
 

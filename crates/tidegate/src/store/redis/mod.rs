@@ -4,24 +4,21 @@
 //! channel, so they can be on any async runtime or none, and their load is never mistaken for Redis
 //! being slow.
 
+mod batch;
+mod coordination;
 mod dial;
 mod discover;
-mod flight;
 mod link;
-pub(crate) mod naming;
-mod operate;
-pub(crate) mod recall;
 mod router;
 mod settings;
 #[cfg(test)]
 mod tests;
-mod tickets;
 mod upkeep;
-pub(crate) mod wire;
+mod wire;
 
 use std::{
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
         mpsc,
     },
@@ -30,24 +27,19 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use tidegate_core::Outcome;
 use tokio::{
     runtime::{Builder, Handle},
     sync::{Notify, oneshot},
 };
 
-use crate::{
-    Clock,
-    meter::{Counts, Timings},
-    store::memory::Amendment,
+use super::fleet::{
+    CounterId, Fleet, Health, Operations, Readings, Reply, SharedStore, Tag, Unavailable, Undecided,
 };
+use crate::{Clock, meter::Timings};
 use dial::Dialler;
 use discover::Discovery;
-use recall::Recall;
 use router::Router;
-pub(crate) use router::Undecided;
 pub use settings::{RedisError, RedisSettings};
-use wire::{Action, Counter, Operation, Operations, Readings};
 
 /// How long stopping waits for Redis to take back leases.
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(1);
@@ -62,44 +54,39 @@ struct Context {
     rediscover: Notify,
     saw_unreadable: AtomicBool,
     /// For the log.
-    last_trip: Mutex<Option<dial::Trouble>>,
-    meters: Meters,
-}
-
-#[derive(Default)]
-pub(crate) struct Meters {
-    pub(crate) latency: Timings,
-    /// By [`Event`].
-    pub(crate) events: Counts<4>,
-}
-
-pub(crate) enum Event {
-    Error,
-    Asked,
-    Local,
-    Failed,
+    last_trip: Mutex<Option<dial::ConnectionError>>,
+    latency: Timings,
+    failed_connections: AtomicU64,
 }
 
 pub(crate) struct RedisStore {
     context: Arc<Context>,
     router: Router,
-    pub(crate) recall: Recall,
     node_id: String,
     /// The last known count of live nodes.
     nodes: AtomicU64,
-    /// Of the controls that were last fetched.
-    controls_mark: tokio::sync::Mutex<Option<Vec<u8>>>,
+    nodes_listener: OnceLock<Box<dyn Fn() + Send + Sync>>,
+    /// It is taken when the node leaves the fleet.
+    thread: Mutex<Option<IoThread>>,
 }
 
-/// Keeps the store's thread running. Dropping it leaves the fleet.
-pub(crate) struct Membership(Mutex<Option<(oneshot::Sender<()>, JoinHandle<()>)>>);
+struct IoThread {
+    /// Takes the last work to do before the thread ends.
+    stop: oneshot::Sender<Reply<'static, ()>>,
+    handle: JoinHandle<()>,
+}
 
 impl RedisStore {
     /// Blocks for a first attempt to reach Redis. Fails only if trying again could not help.
-    pub(crate) fn start(
+    pub(crate) fn join_fleet(
         settings: RedisSettings,
-        clock: Clock,
-    ) -> Result<(Arc<Self>, Membership), RedisError> {
+        clock: &Clock,
+    ) -> Result<Arc<Fleet>, RedisError> {
+        let caches_exhausted = settings.caches_exhausted;
+        Ok(Fleet::join(Self::start(settings, clock.clone())?, clock.clone(), caches_exhausted))
+    }
+
+    fn start(settings: RedisSettings, clock: Clock) -> Result<Arc<Self>, RedisError> {
         let is_plain = |c: char| c.is_alphanumeric() || "-_.:/".contains(c);
         if settings.prefix.is_empty() || !settings.prefix.chars().all(is_plain) {
             return Err(RedisError(
@@ -118,15 +105,16 @@ impl RedisStore {
             rediscover: Notify::new(),
             saw_unreadable: false.into(),
             last_trip: Mutex::default(),
-            meters: Meters::default(),
+            latency: Timings::default(),
+            failed_connections: 0.into(),
         });
         let store = Arc::new(Self {
             router: Router::new(context.clone()),
             context,
-            recall: Recall::default(),
             node_id: format!("{:016x}", crate::random::number()),
             nodes: 1.into(),
-            controls_mark: Default::default(),
+            nodes_listener: OnceLock::new(),
+            thread: Mutex::default(),
         });
 
         let ((stop, stopped), (report, first_contact)) = (oneshot::channel(), mpsc::channel());
@@ -136,130 +124,86 @@ impl RedisStore {
             // Or it would wait for a name lookup that has hung.
             runtime.shutdown_background();
         });
-        let membership = Membership(Mutex::new(Some((stop, thread.map_err(cannot_start)?))));
-        first_contact.recv().unwrap_or(Ok(())).map(|()| (store, membership))
+        *store.thread.lock() = Some(IoThread { stop, handle: thread.map_err(cannot_start)? });
+        first_contact.recv().unwrap_or(Ok(())).map(|()| store)
     }
 
     async fn run(
         &self,
         report: mpsc::Sender<Result<(), RedisError>>,
-        stopped: oneshot::Receiver<()>,
+        stopped: oneshot::Receiver<Reply<'static, ()>>,
     ) {
         let mut discovery = Discovery::new(&self.context.settings, &self.context.dialler);
         match self.join(&mut discovery).await.err() {
-            Some(trouble) if trouble.is_misconfiguration => {
-                drop(report.send(Err(RedisError(trouble.text))))
+            Some(error) if error.is_misconfiguration => {
+                drop(report.send(Err(RedisError(error.text))))
             }
             _ => {
                 let _ = report.send(Ok(()));
                 tokio::select! {
                     () = self.keep_up(discovery) => {}
-                    _ = stopped => drop(tokio::time::timeout(LEAVE_TIMEOUT, self.leave()).await),
+                    Ok(last_work) = stopped => {
+                        let leaving = async {
+                            last_work.await;
+                            self.heartbeat(0).await
+                        };
+                        let _ = tokio::time::timeout(LEAVE_TIMEOUT, leaving).await;
+                    }
                 }
             }
         }
         self.router.close_all();
     }
+}
 
-    pub(crate) fn nodes(&self) -> u64 {
-        self.nodes.load(Relaxed)
+impl SharedStore for RedisStore {
+    fn decide(
+        &self,
+        operations: Operations,
+    ) -> Reply<'_, Result<(Operations, Readings), Undecided>> {
+        Box::pin(self.router.decide(operations))
     }
 
-    pub(crate) fn meters(&self) -> &Meters {
-        &self.context.meters
+    fn clear(&self, id: CounterId) -> Reply<'_, Result<(), Unavailable>> {
+        Box::pin(async move {
+            let mut name = String::new();
+            id.write_name(&self.context.settings.prefix, &mut name);
+            self.deadline(id.tag).await?;
+            self.query(id.tag, redis::cmd("UNLINK").arg(name).take()).await
+        })
     }
 
-    pub(crate) fn remembers_exhausted(&self) -> bool {
-        self.context.settings.remembers_exhausted
-    }
-
-    /// Whether counters of different tags have to be charged apart.
-    pub(crate) fn is_cluster(&self) -> bool {
+    fn is_cluster(&self) -> bool {
         self.router.is_cluster()
     }
 
-    /// Why some counters cannot be reached, if any cannot.
-    pub(crate) fn trouble(&self) -> Option<String> {
-        self.router.trouble().map(|trouble| trouble.text)
+    fn is_up(&self, tag: Tag) -> bool {
+        self.router.is_up(tag)
     }
 
-    /// Charges all or none. On a Cluster the counters must share a tag.
-    pub(crate) async fn decide(
-        &self,
-        operations: Operations,
-    ) -> Result<(Operations, Readings), Undecided> {
-        self.router.decide(operations).await
-    }
-
-    /// `None` if Redis could not be reached.
-    pub(crate) async fn amend(&self, counter: Counter, amendment: Amendment) -> Option<Outcome> {
-        let (amount, action) = match amendment {
-            Amendment::Refund { amount, receipt } => (amount, Action::Refund { receipt }),
-            Amendment::Force(amount) => (amount, Action::Force),
-            Amendment::Clear => (0, Action::Refund { receipt: 0 }),
-        };
-        self.apply(Operation { counter, amount, keep: 0, action }).await
-    }
-
-    /// Tries now, and then in the background until Redis is back. One that was sent and never answered
-    /// may have been made, so it is sent again only if it `may_repeat`.
-    pub(crate) async fn amend_eventually(
-        self: &Arc<Self>,
-        counter: Counter,
-        amendment: Amendment,
-        may_repeat: bool,
-    ) {
-        const PAUSE: std::time::Duration = std::time::Duration::from_millis(250);
-        const TRIES_IN_TEN_MINUTES: u32 = 2_400;
-        let store = self.clone();
-        let is_over = move || {
-            let (store, counter) = (store.clone(), counter.clone());
-            async move {
-                store.router.is_up(counter.id.tag)
-                    && (store.amend(counter, amendment).await.is_some() || !may_repeat)
-            }
-        };
-        if !is_over().await {
-            self.detach(async move {
-                for _ in 0..TRIES_IN_TEN_MINUTES {
-                    tokio::time::sleep(PAUSE).await;
-                    if is_over().await {
-                        return;
-                    }
-                }
-            });
+    fn health(&self) -> Health {
+        Health {
+            error: self.router.error().map(|error| error.text),
+            failed_connections: self.context.failed_connections.load(Relaxed),
+            latency: self.context.latency.read(),
         }
     }
 
-    async fn apply(&self, operation: Operation) -> Option<Outcome> {
-        let asked = self.context.clock.now();
-        let (operations, readings) = self.decide(smallvec::smallvec![operation]).await.ok()?;
-        let (operation, reading) = operations.first().zip(readings.first())?;
-        self.recall.learn(operation, reading, asked, false);
-        Some(reading.outcome(operation))
-    }
-
-    /// Finishes work that its caller no longer waits for.
-    pub(crate) fn detach(&self, work: impl Future<Output: Send> + Send + 'static) {
+    fn spawn(&self, work: Reply<'static, ()>) {
         self.context.runtime.spawn(work);
     }
 
-    pub(crate) fn delete_everything(&self) -> Result<(), RedisError> {
-        pollster::block_on(self.purge()).map_err(|trouble| RedisError(trouble.text))
+    fn sleep(&self, time: Duration) -> Reply<'static, ()> {
+        Box::pin(tokio::time::sleep(time))
     }
-}
 
-impl Membership {
-    pub(crate) fn leave(&self) {
-        if let Some((stop, thread)) = self.0.lock().take() {
-            drop(stop);
-            let _ = thread.join();
-        }
+    fn leave(&self, last_work: Reply<'static, ()>) {
+        let Some(IoThread { stop, handle }) = self.thread.lock().take() else { return };
+        drop(stop.send(last_work));
+        let _ = handle.join();
     }
-}
 
-impl Drop for Membership {
-    fn drop(&mut self) {
-        self.leave();
+    fn purge(&self) -> Result<(), String> {
+        pollster::block_on(self.delete_all()).map_err(|error| error.text)
     }
 }

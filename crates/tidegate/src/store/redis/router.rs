@@ -9,27 +9,17 @@ use tokio::task::AbortHandle;
 
 use super::{
     Context,
-    dial::Trouble,
+    dial::ConnectionError,
     discover::Layout,
-    link::{Bounce, Link, Route},
-    naming::Tag,
+    link::{Link, Redirect, Route},
     settings::Address,
-    wire::{Operations, Readings},
 };
+use crate::store::fleet::{Operations, Readings, Tag, Undecided};
 
 /// More than a migration and a lost script together need.
-const MOST_ATTEMPTS: usize = 8;
+const MAX_ATTEMPTS: usize = 8;
 
 const HAS_LEFT: &str = "this node has left the fleet";
-
-/// Why counters were not decided.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Undecided {
-    /// They may or may not have been charged.
-    StoreError,
-    /// Nothing was charged. Their slot is migrating, or one is unreadable, so they have to be sent one by one.
-    Apart,
-}
 
 #[derive(Clone, Default)]
 struct Routes {
@@ -37,7 +27,7 @@ struct Routes {
     owners: [Option<Arc<Link>>; Tag::COUNT],
     is_cluster: bool,
     /// Why the servers could not be found, the last time that was tried.
-    lost: Option<Trouble>,
+    lost: Option<ConnectionError>,
 }
 
 /// Each with the task that runs it.
@@ -72,18 +62,18 @@ impl Router {
     }
 
     pub(super) fn is_up(&self, tag: Tag) -> bool {
-        self.owner(tag).is_some_and(|link| link.trouble().is_none())
+        self.owner(tag).is_some_and(|link| link.error().is_none())
     }
 
     /// Why some counters cannot be reached, if any cannot.
-    pub(super) fn trouble(&self) -> Option<Trouble> {
+    pub(super) fn error(&self) -> Option<ConnectionError> {
         let routes = self.routes.load();
         routes.owners.iter().find_map(|owner| match owner {
-            Some(link) => link.trouble(),
+            Some(link) => link.error(),
             None => routes
                 .lost
                 .clone()
-                .or_else(|| Some(Trouble::passing("no server is known for some slots"))),
+                .or_else(|| Some(ConnectionError::passing("no server is known for some slots"))),
         })
     }
 
@@ -91,7 +81,7 @@ impl Router {
         let mut links = self.links.lock();
         let Some(links) = links.as_mut() else {
             let link = Link::new(address.clone());
-            link.trip(Trouble::passing(HAS_LEFT));
+            link.trip(ConnectionError::passing(HAS_LEFT));
             return link;
         };
         let (link, _) = links.entry(address.clone()).or_insert_with(|| {
@@ -104,7 +94,7 @@ impl Router {
         link.clone()
     }
 
-    pub(super) fn install(&self, layout: Result<Layout, Trouble>) {
+    pub(super) fn install(&self, layout: Result<Layout, ConnectionError>) {
         let routes = match layout {
             // Redirections have taught us more than a server that would not show its slots.
             Ok(layout) if self.is_cluster() && !layout.is_cluster => return,
@@ -114,7 +104,7 @@ impl Router {
                 });
                 Routes { owners, is_cluster, lost: None }
             }
-            Err(trouble) => Routes { lost: Some(trouble), ..Routes::clone(&self.routes.load()) },
+            Err(error) => Routes { lost: Some(error), ..Routes::clone(&self.routes.load()) },
         };
         self.routes.store(Arc::new(routes));
     }
@@ -141,7 +131,7 @@ impl Router {
             .take()
             .into_iter()
             .flatten()
-            .for_each(|(_, (link, _))| link.trip(Trouble::passing(HAS_LEFT)));
+            .for_each(|(_, (link, _))| link.trip(ConnectionError::passing(HAS_LEFT)));
     }
 
     fn reroute(&self, tag: Tag, link: &Arc<Link>) {
@@ -153,29 +143,29 @@ impl Router {
     }
 
     /// Runs a command on one key of this tag.
-    pub(super) async fn run_errand(
+    pub(super) async fn run_command(
         &self,
         tag: Tag,
         command: redis::Cmd,
-    ) -> Result<redis::Value, Trouble> {
-        let mut link = self
-            .owner(tag)
-            .ok_or_else(|| self.trouble().unwrap_or(Trouble::passing("no server is known")))?;
+    ) -> Result<redis::Value, ConnectionError> {
+        let mut link = self.owner(tag).ok_or_else(|| {
+            self.error().unwrap_or(ConnectionError::passing("no server is known"))
+        })?;
         let mut is_asking = false;
-        for _ in 1..MOST_ATTEMPTS {
+        for _ in 1..MAX_ATTEMPTS {
             let error = match link.send_errand(command.clone(), is_asking).await? {
                 Ok(answer) => return Ok(answer),
                 Err(error) => error,
             };
             let Some(target) = link.redirection(&error) else {
-                return Err(Trouble::from(error).at(&link.address));
+                return Err(ConnectionError::from(error).at(&link.address));
             };
             (link, is_asking) = (self.link_to(&target), error.code() == Some("ASK"));
             if !is_asking {
                 self.reroute(tag, &link);
             }
         }
-        Err(Trouble::passing("it redirects without end").at(&link.address))
+        Err(ConnectionError::passing("it redirects without end").at(&link.address))
     }
 
     /// Decides operations that are all in one slot. A debit is sent again only when Redis has said
@@ -187,27 +177,27 @@ impl Router {
         let tag = operations.first().map(|first| first.counter.id.tag).unwrap_or_default();
         let mut link = self.owner(tag).ok_or(Undecided::StoreError)?;
         let mut route = Route::Shared(self.is_cluster().then_some(tag));
-        for _ in 0..MOST_ATTEMPTS {
+        for _ in 0..MAX_ATTEMPTS {
             let answer;
             (operations, answer) =
                 link.decide(operations, route).await.map_err(|_| Undecided::StoreError)?;
             match answer {
                 Ok(readings) => return Ok((operations, readings)),
-                Err(Bounce::Unreadable) if operations.len() > 1 => return Err(Undecided::Apart),
-                Err(Bounce::Unreadable) => break,
-                Err(Bounce::Again) => {}
-                Err(Bounce::Moved(address)) => {
+                Err(Redirect::Unreadable) if operations.len() > 1 => return Err(Undecided::Split),
+                Err(Redirect::Unreadable) => break,
+                Err(Redirect::Again) => {}
+                Err(Redirect::Moved(address)) => {
                     (link, route) = (self.link_to(&address), Route::Shared(Some(tag)));
                     self.reroute(tag, &link);
                 }
                 // Mid-migration, only a call with a single key is sure to find it on one node.
-                Err(Bounce::Ask(_) | Bounce::Migrating) if operations.len() > 1 => {
-                    return Err(Undecided::Apart);
+                Err(Redirect::Ask(_) | Redirect::Migrating) if operations.len() > 1 => {
+                    return Err(Undecided::Split);
                 }
-                Err(Bounce::Ask(address)) => {
+                Err(Redirect::Ask(address)) => {
                     (link, route) = (self.link_to(&address), Route::Asking)
                 }
-                Err(Bounce::Migrating) => route = Route::Alone,
+                Err(Redirect::Migrating) => route = Route::Alone,
             }
         }
         Err(Undecided::StoreError)

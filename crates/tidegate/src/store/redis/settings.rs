@@ -55,7 +55,7 @@ pub struct RedisSettings {
     pub(super) identity: Option<(PathBuf, PathBuf)>,
     pub(super) prefix: String,
     pub(super) timeout: Duration,
-    pub(crate) remembers_exhausted: bool,
+    pub(crate) caches_exhausted: bool,
 }
 
 impl RedisSettings {
@@ -90,7 +90,7 @@ impl RedisSettings {
     /// Asks Redis even about a counter that was just seen exhausted. A flood then costs Redis in
     /// full, so this is for tests.
     pub fn always_ask(mut self) -> Self {
-        self.remembers_exhausted = false;
+        self.caches_exhausted = false;
         self
     }
 }
@@ -169,7 +169,7 @@ impl FromStr for RedisSettings {
             identity: None,
             prefix: "tidegate".to_owned(),
             timeout: Duration::from_millis(100),
-            remembers_exhausted: true,
+            caches_exhausted: true,
         })
     }
 }

@@ -9,16 +9,16 @@ use proptest::{
 };
 use smallvec::smallvec;
 use tidegate_core::{
-    Algorithm, Ask, MAX_COUNT, MAX_PERIOD, Micros, Outcome, Quota, Rule, SECOND, State,
+    Adjustment, Algorithm, Ask, MAX_COUNT, MAX_PERIOD, Micros, Outcome, Quota, Rule, SECOND, State,
 };
 use tidegate_testkit::{Flavour, Redis};
 
-use super::{
-    naming::{CounterId, Tag, digest},
-    wire::{Action, Counter, Operation},
-    *,
+use super::*;
+use crate::{
+    Engine, ManualClock, Request, TimeZone,
+    key::digest,
+    store::fleet::{Action, Counter, CounterId, Operation, Tag},
 };
-use crate::{Engine, ManualClock, Request, TimeZone};
 
 /// 2027-01-01T00:00:00Z
 const START: Micros = 1_798_761_600 * SECOND;
@@ -97,7 +97,7 @@ fn assert_lua_equals_the_core(flavour: Flavour, cases: u32) {
     let result = TestRunner::new(config).run(&(rules(), calls), |((period, rules), calls)| {
         redis.run::<()>("FLUSHALL");
         let clock = ManualClock::new(at(START));
-        let (store, _membership) = RedisStore::start(settings(&redis), (&clock).into()).unwrap();
+        let store = RedisStore::start(settings(&redis), (&clock).into()).unwrap();
         let (mut state, mut in_force, mut charges) = (State::default(), 0, Vec::new());
         for (gap, steps) in calls {
             clock.advance(Duration::from_micros(period * gap / 1_000 + gap % 2));
@@ -111,32 +111,48 @@ fn assert_lua_equals_the_core(flavour: Flavour, cases: u32) {
                 let rule = &rules[in_force];
                 let mut amount = rule.capacity() * cost / 1_000 + jitter;
                 let keep = if choice == 6 { rule.capacity() / 3 } else { 0 };
-                let (action, outcome) = if choice == 5 {
-                    rule.force(&mut state, now, amount, |_| true);
-                    (Action::Force, rule.outcome(&state, now, None))
-                } else if (1..4).contains(&choice) && !charges.is_empty() {
-                    let (charged, receipt) = charges.remove(cost as usize % charges.len());
-                    amount = charged - charged * jitter / 3;
-                    rule.refund(&mut state, now, amount, receipt);
-                    (Action::Refund { receipt }, rule.outcome(&state, now, None))
-                } else {
-                    let outcome = rule.decide(
-                        &mut state,
-                        now,
-                        Ask { cost: amount, keep, charge: choice != 4 },
-                        |_| true,
-                    );
-                    if outcome.fits() && choice != 4 && amount > 0 {
-                        charges.push((amount, rule.receipt(&state, now)));
-                    }
-                    (if choice == 4 { Action::Ask } else { Action::Charge }, outcome)
-                };
                 let counter = Counter {
                     id: CounterId::new(digest(b"limit"), digest(b"key"), 0, 1),
                     rule: rule.clone(),
                 };
-                expected.push(outcome);
-                sent.push(store.decide(smallvec![Operation { counter, amount, keep, action }]));
+                let adjustment = if choice == 5 {
+                    let ceiling = if jitter == 0 { MAX_COUNT } else { rule.capacity() * jitter };
+                    Some(Adjustment::Force { amount, ceiling })
+                } else if (1..4).contains(&choice) && !charges.is_empty() {
+                    let (charged, receipt, turn) = charges.remove(cost as usize % charges.len());
+                    amount = charged - charged * jitter / 3;
+                    Some(if choice == 3 {
+                        Adjustment::Withdraw { amount, receipt, turn }
+                    } else {
+                        Adjustment::Refund { amount, receipt }
+                    })
+                } else {
+                    None
+                };
+                let operation = if let Some(adjustment) = adjustment {
+                    rule.adjust(&mut state, now, adjustment, |_| true);
+                    expected.push(rule.outcome(&state, now, None));
+                    Operation::adjusting(counter, adjustment)
+                } else {
+                    let action = match choice {
+                        4 => Action::Ask,
+                        7 => Action::Peek,
+                        _ => Action::Charge,
+                    };
+                    let charge = matches!(action, Action::Charge);
+                    let outcome =
+                        rule.decide(&mut state, now, Ask { cost: amount, keep, charge }, |_| true);
+                    if outcome.fits() && charge && amount > 0 {
+                        charges.push((
+                            amount,
+                            outcome.receipt(now),
+                            (now + outcome.delay()).min(tidegate_core::MAX_TIME),
+                        ));
+                    }
+                    expected.push(outcome);
+                    Operation { counter, amount, keep, action }
+                };
+                sent.push(store.decide(smallvec![operation]));
             }
             for (answer, expected) in pollster::block_on(join_all(sent)).into_iter().zip(expected) {
                 let (operations, readings) = answer.unwrap();
@@ -148,6 +164,7 @@ fn assert_lua_equals_the_core(flavour: Flavour, cases: u32) {
                 );
             }
         }
+        store.leave(Box::pin(async {}));
         Ok(())
     });
     result.unwrap();

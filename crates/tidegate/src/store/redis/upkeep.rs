@@ -1,5 +1,4 @@
-//! What goes on beside the decisions: finding the servers, counting the nodes, giving back leases
-//! and reporting outages.
+//! What goes on beside the decisions: finding the servers, counting the nodes and reporting outages.
 
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
@@ -8,12 +7,8 @@ use redis::cmd;
 
 use tokio::time::{sleep, timeout};
 
-use super::{
-    RedisStore,
-    dial::Trouble,
-    discover::Discovery,
-    naming::{CounterId, Tag},
-};
+use super::{RedisStore, dial::ConnectionError, discover::Discovery};
+use crate::store::fleet::{Coordination, Tag};
 
 const HEARTBEAT_EVERY: Duration = Duration::from_secs(1);
 /// A node that crashes stops counting after this long.
@@ -21,18 +16,14 @@ const NODE_LIFE_MILLIS: u64 = 3_500;
 /// After Redis has lost the list of nodes, the others get this many beats to sign in again.
 const BEATS_TO_SETTLE: u32 = 3;
 const REDISCOVER_AT_MOST_EVERY: Duration = Duration::from_millis(200);
-const SWEEP_EVERY: Duration = Duration::from_millis(250);
-
-/// So that many leases lapsing together do not crowd out decisions.
-const RETURNS_AT_ONCE: usize = 512;
 
 impl RedisStore {
-    /// The first contact. Its trouble, if lasting, stops the engine from starting.
-    pub(super) async fn join(&self, discovery: &mut Discovery<'_>) -> Result<(), Trouble> {
+    /// The first contact. Its error, if lasting, stops the engine from starting.
+    pub(super) async fn join(&self, discovery: &mut Discovery<'_>) -> Result<(), ConnectionError> {
         self.router.install(discovery.layout().await);
         // Every link has connected or failed by the time it answers.
         for link in self.router.owners() {
-            let memory = link.run_errand(cmd("INFO").arg("memory").take()).await;
+            let memory = link.run_command(cmd("INFO").arg("memory").take()).await;
             let memory: String =
                 memory.ok().and_then(|info| redis::from_redis_value(info).ok()).unwrap_or_default();
             if memory.contains("maxmemory_policy:")
@@ -45,21 +36,14 @@ impl RedisStore {
                 );
             }
         }
-        self.router.trouble().map_or(Ok(()), Err)?;
+        self.router.error().map_or(Ok(()), Err)?;
         self.nodes.store(self.heartbeat(NODE_LIFE_MILLIS).await?.0.max(1), Relaxed);
         Ok(())
     }
 
     /// Runs for as long as it is polled.
     pub(super) async fn keep_up(&self, discovery: Discovery<'_>) {
-        tokio::join!(self.follow_layout(discovery), self.count_nodes(), self.return_leases());
-    }
-
-    /// Gives back every lease, and stops counting as a node.
-    pub(super) async fn leave(&self) {
-        self.recall.sweep(u64::MAX);
-        self.send_returns().await;
-        let _ = self.heartbeat(0).await;
+        tokio::join!(self.follow_layout(discovery), self.count_nodes());
     }
 
     async fn follow_layout(&self, mut discovery: Discovery<'_>) {
@@ -67,9 +51,9 @@ impl RedisStore {
         loop {
             // An outage can be over before it is looked for.
             let tripped = self.context.last_trip.lock().take();
-            let trouble = self.router.trouble();
-            let was_down = trouble.is_some();
-            let news = trouble.or(tripped).map(|trouble| trouble.text);
+            let error = self.router.error();
+            let was_down = error.is_some();
+            let news = error.or(tripped).map(|error| error.text);
             match &news {
                 _ if news == last_said => {}
                 Some(text) => tracing::error!("on_store_error is in force. {text}"),
@@ -115,50 +99,30 @@ impl RedisStore {
             let known = self.nodes();
             if count > known || count < known && unsettled_beats == 0 {
                 self.nodes.store(count.max(1), Relaxed);
+                if let Some(listener) = self.nodes_listener.get() {
+                    listener();
+                }
                 tracing::info!(nodes = count, "the fleet has changed");
             }
         }
     }
 
     /// How many nodes are alive, and whether this one had not been counted.
-    async fn heartbeat(&self, life_millis: u64) -> Result<(u64, bool), Trouble> {
-        let (tag, mut key) = (Tag::default(), String::new());
-        tag.write_prefix(&self.context.settings.prefix, &mut key);
+    pub(super) async fn heartbeat(&self, life_millis: u64) -> Result<(u64, bool), ConnectionError> {
+        let tag = Tag::default();
         let mut command = cmd("EVAL");
         command
             .arg(include_str!("script/heartbeat.lua"))
             .arg(1)
-            .arg(key + "nodes")
+            .arg(self.key(tag, "nodes"))
             .arg(&self.node_id)
             .arg(life_millis);
-        redis::from_redis_value(self.router.run_errand(tag, command).await?)
-            .map_err(Trouble::passing)
-    }
-
-    async fn return_leases(&self) {
-        loop {
-            sleep(SWEEP_EVERY).await;
-            self.recall.sweep(self.context.clock.now());
-            self.send_returns().await;
-        }
-    }
-
-    /// One that fails is lost, which only ever admits less.
-    async fn send_returns(&self) {
-        for refunds in self.recall.take_returns().chunks(RETURNS_AT_ONCE) {
-            join_all(refunds.iter().map(|refund| self.apply(refund.clone()))).await;
-        }
-    }
-
-    /// Gives back what is owed to one counter, ahead of a decision that may need it.
-    pub(crate) async fn send_returns_to(&self, id: CounterId) {
-        for refund in self.recall.take_returns_to(id) {
-            self.apply(refund).await;
-        }
+        redis::from_redis_value(self.router.run_command(tag, command).await?)
+            .map_err(ConnectionError::passing)
     }
 
     /// Deletes every key under the prefix.
-    pub(super) async fn purge(&self) -> Result<(), Trouble> {
+    pub(super) async fn delete_all(&self) -> Result<(), ConnectionError> {
         let pattern = format!("{}:{{*", self.context.settings.prefix);
         for link in self.router.owners() {
             let mut cursor = 0u64;
@@ -171,12 +135,13 @@ impl RedisStore {
                     .arg(1_000)
                     .take();
                 let keys: Vec<String>;
-                (cursor, keys) = redis::from_redis_value(link.run_errand(scan).await?)
-                    .map_err(Trouble::passing)?;
+                (cursor, keys) = redis::from_redis_value(link.run_command(scan).await?)
+                    .map_err(ConnectionError::passing)?;
                 // One by one, as they are in many slots.
-                let deleted =
-                    join_all(keys.iter().map(|key| link.run_errand(cmd("UNLINK").arg(key).take())))
-                        .await;
+                let deleted = join_all(
+                    keys.iter().map(|key| link.run_command(cmd("UNLINK").arg(key).take())),
+                )
+                .await;
                 deleted.into_iter().try_for_each(|deleted| deleted.map(drop))?;
                 if cursor == 0 {
                     break;

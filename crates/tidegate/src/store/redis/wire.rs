@@ -8,9 +8,9 @@ use std::sync::{Arc, LazyLock};
 use foldhash::HashMap;
 use redis::{Cmd, Script};
 use smallvec::SmallVec;
-use tidegate_core::{MAX_COUNT, MAX_TIME, Micros, Outcome, Rule, SECOND, State, Terms};
+use tidegate_core::{MAX_COUNT, MAX_TIME, Micros, Rule, SECOND, State, Terms};
 
-use super::naming::CounterId;
+use crate::store::fleet::{Action, Operation, Operations, Reading, Readings};
 
 pub(super) const SOURCE: &str = concat!(
     include_str!("script/numbers.lua"),
@@ -21,79 +21,6 @@ pub(super) const SOURCE: &str = concat!(
     include_str!("script/decide.lua"),
 );
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
-
-/// A counter, and the rule to apply to it.
-#[derive(Clone, Debug)]
-pub(crate) struct Counter {
-    pub(crate) id: CounterId,
-    pub(crate) rule: Arc<Rule>,
-}
-
-/// One counter's part in a decision.
-#[derive(Clone, Debug)]
-pub(crate) struct Operation {
-    pub(crate) counter: Counter,
-    pub(crate) amount: u64,
-    /// What a charge must leave for others.
-    pub(crate) keep: u64,
-    pub(crate) action: Action,
-}
-
-impl Operation {
-    /// How much has to be there for it to fit.
-    pub(crate) fn needed(&self) -> u64 {
-        self.amount.max(1).saturating_add(self.keep)
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Action {
-    Charge,
-    /// Taken with the others if it fits, and stops nothing if it does not.
-    Shadow,
-    /// A charge that also prepays for later requests.
-    Lease(Block),
-    /// For a short log, a receipt of 0 clears it.
-    Refund {
-        receipt: Micros,
-    },
-    /// Charges nothing, and nor does the rest of the decision.
-    Ask,
-    /// Charges whether it fits or not.
-    Force,
-}
-
-/// How much more than its request a node would like. It gets the available divided by `divisor`, but
-/// no less than `least` and no more than `wanted`.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Block {
-    pub(crate) wanted: u64,
-    pub(crate) least: u64,
-    pub(crate) divisor: u64,
-}
-
-pub(crate) type Operations = SmallVec<[Operation; 2]>;
-pub(crate) type Readings = SmallVec<[Reading; 2]>;
-
-/// A counter as an operation left it.
-#[derive(Clone, Debug)]
-pub(crate) struct Reading {
-    pub(crate) fits: bool,
-    pub(crate) leased: u64,
-    pub(crate) state: State,
-    /// Redis's time, or the counter's own if that clock has stepped back.
-    pub(crate) now: Micros,
-}
-
-impl Reading {
-    pub(crate) fn outcome(&self, operation: &Operation) -> Outcome {
-        operation.counter.rule.outcome(
-            &self.state,
-            self.now,
-            (!self.fits).then_some(operation.needed()),
-        )
-    }
-}
 
 /// The times that a call is made with.
 pub(super) struct Timing {
@@ -138,6 +65,8 @@ pub(super) fn encode<'a>(
                 Action::Refund { receipt } => (3, &[*receipt]),
                 Action::Ask => (4, &[]),
                 Action::Force => (5, &[]),
+                Action::Peek => (6, &[]),
+                Action::Withdraw { receipt, turn } => (7, &[*receipt, (*turn).min(MAX_TIME)]),
             };
             body.extend([u8::from(nth + 1 < operations.len()), code]);
             body.extend(key.to_be_bytes().into_iter().chain(rule.to_be_bytes()));

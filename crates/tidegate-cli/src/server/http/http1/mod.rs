@@ -15,14 +15,14 @@ use hyper::{body::Incoming, server::conn::http1::Builder, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tidegate::http::error_response;
 
-use super::{Door, Http, RequestBody, body::expects_continue};
+use super::{Frontend, Http, RequestBody, body::expects_continue};
 use crate::{
     net::{IncomingBody, SocketWatch, TRAFFIC, has_unknown_transfer_coding},
     server::{Caller, Connection, HEAD_TIMEOUT, MAX_HEAD_BYTES, Stream},
 };
 use wire::{Exchange, Wire};
 
-pub(super) async fn serve<D: Door>(
+pub(super) async fn serve<D: Frontend>(
     http: &Arc<Http<D>>,
     Connection { stream, caller, socket, .. }: Connection<impl Stream>,
     drained: impl Future<Output = ()>,
@@ -57,7 +57,7 @@ pub(super) async fn serve<D: Door>(
     }
 }
 
-async fn answer<D: Door>(
+async fn answer<D: Frontend>(
     http: &Http<D>,
     exchange: &Exchange,
     socket: &SocketWatch,
@@ -75,7 +75,7 @@ async fn answer<D: Door>(
     let takes_interim = head.version == Version::HTTP_11;
     let may_hold_body_back = has_body && expects_continue(&head.headers);
 
-    let mut answering = pin!(http.door.answer(Request::from_parts(head, body), caller));
+    let mut answering = pin!(http.frontend.answer(Request::from_parts(head, body), caller));
     let mut had_to_wait = false;
     let mut response = poll_fn(|context| {
         let response = answering.as_mut().poll(context);

@@ -104,8 +104,9 @@ function bucket.take(rule, value, cost, keep, lease)
   return true, value, life, charged, charged_life, leased
 end
 
--- A refund may come from before a reload, so it is made under the stored rule and converts nothing.
-function bucket.refund(rule, value, amount, charged_at)
+-- A refund may come from before a reload, so it is made under the stored rule and converts nothing. With a
+-- `turn`, nothing is given back if the bucket is still in debt then, as a later turn has been booked.
+function bucket.refund(rule, value, amount, charged_at, turn)
   if value and #value == 44 then
     local _, _, _, _, _, tokens, micros, burst = unpack_from(BUCKET_VALUE, value)
     if tokens ~= rule.tokens or micros ~= rule.micros or burst ~= rule.burst then
@@ -115,6 +116,13 @@ function bucket.refund(rule, value, amount, charged_at)
   local whole, parts, at = bucket_now(rule, value)
   if not whole then
     return
+  end
+  if turn then
+    local by_then, by_then_parts = multiply_divide(max(0, turn - at), rule.tokens, rule.micros)
+    local missing, missing_parts = less(whole, parts, by_then, by_then_parts, rule.micros)
+    if missing > rule.burst or missing == rule.burst and missing_parts > 0 then
+      amount = 0
+    end
   end
   local refill, refill_parts = multiply_divide(max(0, at - charged_at), rule.tokens, rule.micros)
   local owed, owed_parts = less(amount, 0, refill, refill_parts, rule.micros)

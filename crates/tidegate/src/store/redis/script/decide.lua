@@ -34,11 +34,11 @@ for nth = 1, rule_count do
   end
 end
 
-local CHARGE, SHADOW, LEASE, REFUND, ASK, FORCE = 0, 1, 2, 3, 4, 5
+local CHARGE, SHADOW, LEASE, REFUND, ASK, FORCE, PEEK, WITHDRAW = 0, 1, 2, 3, 4, 5, 6, 7
 local REFUSED, FITS, FITS_WITH_LEASE, UNREADABLE, ABSENT = "\0", "\1", "\2", "\3", "\0"
 
 local values = #KEYS > 0 and call("MGET", unpack(KEYS))
-local lives, logs = {}, {}
+local lives, logs, peeked = {}, {}, {}
 -- About the counters of the decision at hand. Reused, as making tables is much of a call's time.
 local keys, rules_of, costs, keeps, fits, charged, charged_lives, leased = {}, {}, {}, {}, {}, {}, {}, {}
 
@@ -56,7 +56,7 @@ local last_byte = #decisions
 while cursor <= last_byte do
   local count, all_fit, all_readable = 0, true, true
   repeat
-    local more, action, key, rule, cost, keep, receipt, lease
+    local more, action, key, rule, cost, keep, receipt, turn, lease
     more, action, key, rule, cost, keep, cursor = unpack_from(">BBI2I2I7I7", decisions, cursor)
     rule = rules[rule]
     if action == LEASE then
@@ -64,14 +64,16 @@ while cursor <= last_byte do
       lease.wanted, lease.least, lease.divisor, cursor = unpack_from(">I7I7I7", decisions, cursor)
     elseif action == REFUND then
       receipt, cursor = unpack_from(">I7", decisions, cursor)
+    elseif action == WITHDRAW then
+      receipt, turn, cursor = unpack_from(">I7I7", decisions, cursor)
     elseif action == FORCE then
-      keep = REGARDLESS
+      keep = -keep
     end
 
     local algorithm = rule.algorithm
     local fit, value, life, if_charged, life_if_charged, extra
     if algorithm and receipt then
-      value, life = algorithm.refund(rule, values[key], cost, receipt)
+      value, life = algorithm.refund(rule, values[key], cost, receipt, turn)
       fit, cost = value ~= nil or nil, 0
     elseif algorithm then
       fit, value, life, if_charged, life_if_charged, extra =
@@ -86,8 +88,11 @@ while cursor <= last_byte do
         fit, cost = admit(cost, keep, rule.limit - seen.used, seen.used)
       end
     end
-    if life then
+    if life and action ~= PEEK then
       values[key], lives[key] = value, life
+    elseif life then
+      -- The answer is the value as converted to this rule, and the stored one stays as it is.
+      peeked[count + 1] = value
     end
     if if_charged and action == CHARGE and more == 0 and count == 0 then
       -- A lone counter that fits has no others to wait for.
@@ -98,7 +103,7 @@ while cursor <= last_byte do
     count = count + 1
     keys[count], rules_of[count], costs[count], keeps[count], fits[count] = key, rule, cost, keep, fit
     charged[count], charged_lives[count], leased[count] = if_charged, life_if_charged, extra
-    all_fit = all_fit and (fit or action == SHADOW) and action ~= ASK
+    all_fit = all_fit and (fit or action == SHADOW) and action ~= ASK and action ~= PEEK
     all_readable = all_readable and fit ~= nil
   until more == 0
 
@@ -108,7 +113,7 @@ while cursor <= last_byte do
   end
   for nth = 1, count do
     local key, rule, fit = keys[nth], rules_of[nth], fits[nth]
-    local verdict, value = fit and FITS or REFUSED, values[key]
+    local verdict, value = fit and FITS or REFUSED, peeked[nth] or values[key]
     if not rule.algorithm then
       if all_fit and fit and costs[nth] > 0 then
         log.charge(rule, KEYS[key], logs[key], costs[nth])
@@ -126,6 +131,9 @@ while cursor <= last_byte do
     end
     answer[length + 1], answer[length + 2] = verdict, value or ABSENT
     length = length + 2
+  end
+  if next(peeked) then
+    peeked = {}
   end
 end
 

@@ -60,15 +60,13 @@ end
 --   take(rule, value, cost, keep, lease) -> fits, value, life, charged, charged life, leased
 --     `value` is as it should stand if nothing is charged, and has a life only if it changed.
 --     `fits` is nil if the value cannot be read.
---   refund(rule, value, amount, receipt) -> value, life
+--   refund(rule, value, amount, receipt, turn) -> value, life
 
--- In place of what to keep: take the cost whether it fits or not, up to the largest count.
-local REGARDLESS, MOST = -1, 1e14
-
--- Whether `cost` fits in `room`, and how much to take.
+-- Whether `cost` fits in `room`, and how much to take. A negative `keep` is a ceiling: the cost is taken
+-- whether it fits or not, until that much is in use.
 local function admit(cost, keep, room, used)
-  if keep == REGARDLESS then
-    return true, max(0, min(cost, MOST - used))
+  if keep < 0 then
+    return true, max(0, min(cost, -keep - used))
   end
   return cost <= room - keep and room - keep >= 1, cost
 end

@@ -42,9 +42,6 @@ end
 
 function short.refund(rule, value, amount, charged_at)
   local entries, total = hits_head(value)
-  if entries and charged_at == 0 then
-    return hits_value(0, ""), 0
-  end
   local nth = entries and first_from(value, entries, charged_at)
   if nth and nth <= entries and entry_at(value, nth) == charged_at then
     local life = entry_at(value, entries) - now + rule.period

@@ -1,0 +1,61 @@
+//! The admin token: the operator's own, or one made for this run.
+
+use std::{
+    io::Write,
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    path::PathBuf,
+};
+
+use anyhow::anyhow;
+
+use crate::{
+    frontends::api::Access,
+    server::{create_private, state_folder},
+};
+
+/// Where a server leaves the token that it made, for `tidegate admin` run by the same user.
+pub(crate) fn token_file(port: u16) -> anyhow::Result<PathBuf> {
+    Ok(state_folder()?.join(format!("admin-{port}.token")))
+}
+
+pub(crate) struct AdminToken {
+    pub(crate) access: Access,
+    made: Option<String>,
+    file: Option<PathBuf>,
+}
+
+impl AdminToken {
+    pub(crate) fn new(given: Option<String>) -> anyhow::Result<Self> {
+        let mut random = [0; 16];
+        getrandom::fill(&mut random)
+            .map_err(|error| anyhow!("cannot make an admin token: {error}"))?;
+        let made = given.is_none().then(|| format!("{:032x}", u128::from_le_bytes(random)));
+        Ok(Self {
+            access: Access::new(given.as_deref().or(made.as_deref()), false)?,
+            made,
+            file: None,
+        })
+    }
+
+    /// The dashboard's link. A token of the operator's own is never in it.
+    pub(crate) fn publish(&mut self, mut address: SocketAddr, uses_tls: bool) -> String {
+        if address.ip().is_unspecified() {
+            address.set_ip(IpAddr::V4(Ipv4Addr::LOCALHOST));
+        }
+        let url = format!("http{}://{address}/", if uses_tls { "s" } else { "" });
+        let Some(token) = &self.made else { return url };
+        // Without it, `tidegate admin` just has to be given the link.
+        let write = |file: &PathBuf| {
+            create_private(file).and_then(|mut file| file.write_all(token.as_bytes())).is_ok()
+        };
+        self.file = token_file(address.port()).ok().filter(write);
+        // A fragment is sent to no server, and so reaches no access log.
+        format!("{url}#token={token}")
+    }
+}
+
+impl Drop for AdminToken {
+    fn drop(&mut self) {
+        self.file.take().map(std::fs::remove_file);
+    }
+}

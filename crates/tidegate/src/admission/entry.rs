@@ -1,0 +1,87 @@
+//! How far one planned charge has got.
+
+use tidegate_core::Micros;
+
+use crate::{controller::Feedback, ledger::Hold, plan::Charge, snapshot::Role, store::Answer};
+
+/// A limit in `quota_mode`, as one descriptor reached it. All its counters must have room.
+pub(super) type Alternative = (u32, u16);
+
+pub(crate) struct Entry {
+    pub(super) charge: Charge<'static>,
+    /// `None` until its counter has answered, and where the limit has no say.
+    pub(super) answer: Option<Answer>,
+    /// The counter has taken the charge, and will have to give it back if the request does not go ahead.
+    pub(super) is_held: bool,
+    /// Its limit is in `quota_mode`, and has no room.
+    pub(super) is_set_aside: bool,
+    /// Other requests are ahead of this one in the queue for its permit.
+    pub(super) is_behind: bool,
+    pub(super) has_queued: bool,
+}
+
+impl Entry {
+    /// `None` for the throttle of a limit that is at its full rate.
+    pub(crate) fn new(charge: &Charge<'_>, now: Micros) -> Option<Self> {
+        let mut charge = charge.to_static();
+        if charge.awaits_scale {
+            let scale = charge.binding.limit.controllers.scale(charge.spec(), now)?;
+            charge = charge.under(charge.binding.throttled(scale)?.clone());
+        }
+        Some(Self {
+            charge,
+            answer: None,
+            is_held: false,
+            is_set_aside: false,
+            is_behind: false,
+            has_queued: false,
+        })
+    }
+
+    /// The ledger's record of what the counter has taken.
+    pub(super) fn hold(&self) -> Option<Hold> {
+        let answer = self.answer.as_ref().filter(|_| self.is_held)?;
+        Some(Hold::new(self.charge.clone(), answer))
+    }
+
+    pub(super) fn role(&self) -> Role {
+        self.charge.binding.role
+    }
+
+    pub(super) fn has_a_say(&self) -> bool {
+        !self.charge.is_shadow && !self.is_set_aside
+    }
+
+    pub(super) fn ran_out(&self) -> bool {
+        self.answer.as_ref().is_some_and(|answer| !answer.outcome.fits())
+    }
+
+    pub(super) fn refuses(&self) -> bool {
+        self.has_a_say() && self.ran_out()
+    }
+
+    /// How long this counter makes an admitted request wait.
+    pub(super) fn delay(&self) -> Micros {
+        match &self.answer {
+            Some(answer) if self.has_a_say() => answer.outcome.delay(),
+            _ => 0,
+        }
+    }
+
+    /// A limit in shadow must not stand in for another.
+    pub(super) fn alternative(&self) -> Option<Alternative> {
+        let is_alternative = self.charge.spec().quota_mode && !self.charge.is_shadow;
+        is_alternative.then(|| (self.charge.position(), self.charge.descriptor))
+    }
+}
+
+/// One for each limit whose `adapt` measures the requests themselves.
+pub(super) fn adapt_feedback(entries: &[Entry]) -> Vec<Feedback> {
+    let limits = entries.chunk_by(|one, next| one.charge.position() == next.charge.position());
+    let feedback = |entries: &[Entry]| {
+        let limit = &entries[0].charge.binding.limit;
+        let thresholds = limit.spec.adapt.as_ref()?.thresholds;
+        thresholds.need_endings().then(|| Feedback::adapt(&limit.controllers, thresholds))
+    };
+    limits.filter_map(feedback).collect()
+}

@@ -1,0 +1,170 @@
+//! From a request to a pending decision. A plan runs in one of two ways: directly, if it has only plain
+//! rates in this process, and otherwise through the driver.
+
+use std::sync::{Arc, atomic::Ordering::Relaxed};
+
+use arc_swap::Guard;
+use tidegate_core::Micros;
+
+use super::{Engine, Pending, driver::Driver};
+use crate::{
+    Decision, RequestError,
+    admission::{Entry, Options},
+    decision::{Results, Summary},
+    plan::{Denial, Plan, Standing},
+    request::{Reporting, Source},
+    snapshot::Snapshot,
+    store::Access,
+    tally::Metric,
+};
+
+/// How far [`Engine::run`] got.
+pub(crate) enum Started {
+    Decided(Results, Option<Denial>),
+    Running(Pending),
+}
+
+impl Started {
+    /// This is a step of its own because a plan borrows the snapshot, and a decision keeps it.
+    #[inline(always)]
+    pub(crate) fn into_pending(
+        self,
+        snapshot: Guard<Arc<Snapshot>>,
+        options: Options,
+        now: Micros,
+    ) -> Pending {
+        match self {
+            Self::Running(pending) => pending,
+            Self::Decided(results, denial) => {
+                let decision =
+                    Decision::new(snapshot, results, Summary { denial, ..Summary::at(now) }, None);
+                if options.access != Access::Peek {
+                    decision.count();
+                }
+                Pending::ready(decision)
+            }
+        }
+    }
+}
+
+impl Options {
+    /// The request is charged, may queue for a permit, and leaves any delay to its caller.
+    #[inline]
+    pub(crate) fn of(source: &impl Source) -> Self {
+        Self {
+            access: Access::Write,
+            reporting: source.reporting(),
+            settles: source.settles(),
+            may_queue: true,
+            waits_for_turn: false,
+            timeout: None,
+        }
+    }
+
+    /// The decision comes only when the request may go ahead.
+    #[inline]
+    pub(crate) fn waiting_for_turn(self) -> Self {
+        Self { waits_for_turn: true, ..self }
+    }
+}
+
+impl Engine {
+    #[inline(always)]
+    pub(crate) fn start(
+        &self,
+        source: &impl Source,
+        options: Options,
+    ) -> Result<Pending, RequestError> {
+        let (snapshot, now) = (self.node.snapshot.load(), self.node.clock().now());
+        let started = {
+            let mut plan = Plan::default();
+            plan.request(&snapshot, source, now)?;
+            self.run(&plan, &snapshot, options, now)
+        };
+        Ok(started.into_pending(snapshot, options, now))
+    }
+
+    #[inline(always)]
+    pub(crate) fn run(
+        &self,
+        plan: &Plan<'_>,
+        snapshot: &Arc<Snapshot>,
+        options: Options,
+        now: Micros,
+    ) -> Started {
+        if !plan.notes.is_empty() && options.access != Access::Peek {
+            count_skipped_limits(plan, snapshot);
+        }
+        if !plan.resets.is_empty() {
+            self.make_resets(plan);
+        }
+        if plan.denial.is_some() {
+            return Started::Decided(Results::default(), plan.denial);
+        }
+        let cares_about_delay = options.waits_for_turn || options.timeout.is_some();
+        let needs_driver = plan.needs_admission
+            || options.settles
+            || options.access == Access::Peek
+            || snapshot.nodes.is_some() && !plan.charges.is_empty()
+            || cares_about_delay && plan.may_delay();
+        if needs_driver {
+            return self.run_through_driver(plan, snapshot, options, now);
+        }
+
+        let mut results = Results::default();
+        let charges = &plan.charges[..];
+        let in_memory = charges.iter().map(|charge| charge.for_store().in_memory());
+        self.node.store.memory.decide_all(in_memory, now, true, |nth, outcome| {
+            results.add(&charges[nth], outcome);
+        });
+        Started::Decided(results, None)
+    }
+
+    #[inline(never)]
+    fn run_through_driver(
+        &self,
+        plan: &Plan<'_>,
+        snapshot: &Arc<Snapshot>,
+        options: Options,
+        now: Micros,
+    ) -> Started {
+        let needs_ticket = options.settles || plan.needs_admission && plan.needs_ticket();
+        if options.reporting == Reporting::ByTicket && needs_ticket && self.tickets.is_full(now) {
+            return Started::Decided(Results::default(), Some(Denial::NoRoomForTicket));
+        }
+        let mut entries = Vec::with_capacity(plan.charges.len());
+        entries.extend(plan.charges.iter().filter_map(|charge| Entry::new(charge, now)));
+        let driver = Driver {
+            node: self.node.clone(),
+            snapshot: snapshot.clone(),
+            caller: Arc::default(),
+            options,
+        };
+        Started::Running(Pending::start(driver, entries, now))
+    }
+
+    /// An operator's reset reaches a node's own counters when that node next sees the key.
+    #[cold]
+    fn make_resets(&self, plan: &Plan<'_>) {
+        for (is_due, counters) in &plan.resets {
+            if is_due.swap(false, Relaxed) {
+                for counter in counters {
+                    self.node.store.clear_in_memory(counter.for_store());
+                    self.node.queues.wake_head(counter.key.fingerprint);
+                }
+            }
+        }
+    }
+}
+
+fn count_skipped_limits(plan: &Plan<'_>, snapshot: &Snapshot) {
+    for note in plan.notes_in_force(&snapshot.policy) {
+        let event = match note.standing {
+            Standing::MissingKey(_) => Metric::MissingKey,
+            Standing::Unreported => Metric::Unreported,
+            Standing::Unlimited(_) => Metric::Allowed,
+            _ => continue,
+        };
+        snapshot.limit(note.limit).state.tally.note(event);
+    }
+}

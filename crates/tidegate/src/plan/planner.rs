@@ -1,0 +1,246 @@
+//! Takes a request through the policy, limit by limit.
+
+use std::{borrow::Cow, sync::Arc};
+
+use tidegate_core::Micros;
+
+use super::{
+    Charge, Denial, Keying, Note, Plan, Standing, all_counters,
+    key::{first_override, write_key},
+};
+use crate::{
+    RequestError,
+    key::Parts,
+    policy::{
+        attributes::{View, value::Value},
+        limit::{Cost, Limit},
+        matching::Candidates,
+        spec::OnMissing,
+    },
+    request::{Reporting, Source, parse_cost},
+    snapshot::{Binding, BoundLimit, KeyControls, Snapshot},
+};
+
+pub(super) struct Planner<'a, 'r, 'v, S> {
+    pub(super) snapshot: &'a Snapshot,
+    pub(super) source: &'r S,
+    /// The ways in which a backend might read the request. There is nearly always one.
+    pub(super) views: &'r [View<'v>],
+    pub(super) now: Micros,
+    pub(super) plan: &'r mut Plan<'a>,
+}
+
+/// The numbers that a key gets.
+struct Allowance<'a> {
+    /// `None` if it is unlimited.
+    binding: Option<Cow<'a, Arc<Binding>>>,
+    /// The position of the policy's override that gives them.
+    by_override: Option<usize>,
+}
+
+impl<'a, S: Source> Planner<'a, '_, '_, S> {
+    #[inline]
+    pub(super) fn request(&mut self, instead: Option<Charge<'a>>) -> Result<(), RequestError> {
+        let policy = &*self.snapshot.policy;
+        if self.views.iter().any(|view| policy.deny.find(view).is_some()) {
+            self.plan.denial = Some(Denial::Listed);
+            return Ok(());
+        }
+        if policy.allow.holds_for_all(self.views) {
+            return Ok(());
+        }
+        if let Some(charge) = instead {
+            self.plan.charges.push(charge);
+            return Ok(());
+        }
+
+        let mut found = Candidates::new();
+        let positions = match self.source.only() {
+            Some(name) => std::slice::from_ref(policy.position_of(name)?),
+            None => policy.index.candidates(self.views, &mut found),
+        };
+        let is_preflight = self.source.is_preflight();
+        let keying = if is_preflight { Keying::Preflight } else { Keying::Own };
+        for &position in positions {
+            let standing = self.limit(self.snapshot.limit(position), keying);
+            self.note(position, standing, keying);
+        }
+        if is_preflight || self.views.iter().any(View::has_rejected_credential) {
+            self.count_by_address();
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn note(&mut self, limit: u32, standing: Standing, keying: Keying) {
+        let is_plain =
+            standing.is_charged() || matches!(standing, Standing::NoMatch | Standing::Excepted);
+        if !is_plain || self.plan.is_traced {
+            self.plan.notes.push(Note { limit, descriptor: 0, standing, keying });
+        }
+    }
+
+    /// Adds one limit's charges. Views of the request that differ in their key each add their own.
+    #[inline]
+    pub(super) fn limit(&mut self, limit: &'a BoundLimit, keying: Keying) -> Standing {
+        let spec = &*limit.state.spec;
+        let first_charge = self.plan.charges.len();
+        let mut standing = Standing::NoMatch;
+        for view in self.views {
+            if !self.matches(spec, view, keying) {
+                continue;
+            }
+            if matches!(standing, Standing::NoMatch) && spec.except.holds_for_all(self.views) {
+                return Standing::Excepted;
+            }
+            let reached = self.add_charges(limit, view, keying, first_charge);
+            if reached.objects() {
+                return reached;
+            }
+            if reached.is_charged() || !standing.is_charged() {
+                standing = reached;
+            }
+        }
+        if !spec.replaces.is_empty() && self.replaces_others(limit, standing, keying) {
+            self.plan.replacing.push(limit.state.position);
+        }
+        standing
+    }
+
+    #[inline]
+    fn matches(&self, limit: &Limit, view: &View<'_>, keying: Keying) -> bool {
+        limit.selects.is_empty()
+            || self.source.only().is_some()
+            || limit.selects.find(view).is_some()
+            || matches!(keying, Keying::ByAddress(_)) && limit.selects.might_hold(view)
+    }
+
+    /// Replacing works in the caller's favour, so it must hold however the request is read.
+    fn replaces_others(&self, limit: &BoundLimit, standing: Standing, keying: Keying) -> bool {
+        let spec = &limit.state.spec;
+        let applies = |view| self.matches(spec, view, keying) && spec.except.find(view).is_none();
+        matches!(standing, Standing::Applies(_) | Standing::Unlimited(_))
+            && !matches!(keying, Keying::ByAddress(_))
+            && !limit.state.controls.is_shadow(self.now)
+            && self.views.iter().all(applies)
+    }
+
+    /// Adds the charges for one view of a request that the limit matches.
+    #[inline]
+    fn add_charges(
+        &mut self,
+        limit: &'a BoundLimit,
+        view: &View<'_>,
+        keying: Keying,
+        first_charge: usize,
+    ) -> Standing {
+        let spec = &*limit.state.spec;
+        let mut key = Parts::default();
+        let absent = write_key(&self.snapshot.policy, spec, view, keying, &mut key).err();
+        let has_counter = absent.is_none() || spec.on_missing == OnMissing::Shared;
+        let key = if absent.is_none() { &key.0[..] } else { &[] };
+
+        let by_override = first_override(spec, view);
+        let tier = by_override.map_or(Some(0), |at| spec.overrides[at].tier);
+        let mut allowance =
+            Allowance { binding: tier.map(|tier| Cow::Borrowed(&limit.tiers[tier])), by_override };
+        if has_counter && let Some(controls) = limit.state.controls.of_key(key, self.now) {
+            if let Some(until) = controls.banned_until {
+                return Standing::Banned(until);
+            }
+            self.apply_controls(limit, key, controls, &mut allowance);
+        }
+
+        if limit.needs_admission
+            && spec.needs_completion()
+            && self.source.reporting() == Reporting::Never
+        {
+            return Standing::Unreported;
+        }
+        let Some(binding) = allowance.binding else {
+            return Standing::Unlimited(allowance.by_override);
+        };
+        if let Some(part) = absent
+            && matches!(spec.on_missing, OnMissing::Address | OnMissing::Skip)
+        {
+            return Standing::MissingKey(part);
+        }
+        if keying == Keying::Preflight && !spec.key.is_empty() {
+            self.preflight(limit, key);
+            return Standing::Preflight;
+        }
+        let is_shadow = limit.state.is_shadow(self.now);
+        if let Some(part) = absent
+            && !has_counter
+        {
+            return if is_shadow { Standing::MissingKey(part) } else { Standing::Denies(part) };
+        }
+        let Some(cost) = self.cost(spec, view) else {
+            return if is_shadow { Standing::BadCostInShadow } else { Standing::BadCost };
+        };
+
+        let mut charge = Charge { is_shadow, ..Charge::new(binding, limit.store_key(key), cost) };
+        if let Some(reserve) = &spec.reserve
+            && !reserve.selects.holds_for_all(self.views)
+        {
+            charge.holdback.reserved = reserve.share as u32;
+        }
+        let is_only_charge = !limit.needs_admission
+            && !spec.counts_each_tier
+            && self.plan.charges.len() == first_charge;
+        if is_only_charge {
+            self.plan.charges.push(charge);
+        } else {
+            self.add_with_companions(limit, key, charge, first_charge);
+        }
+        Standing::Applies(allowance.by_override)
+    }
+
+    #[inline(never)]
+    fn add_with_companions(
+        &mut self,
+        limit: &'a BoundLimit,
+        key: &[u8],
+        charge: Charge<'a>,
+        first_charge: usize,
+    ) {
+        self.plan.needs_admission |= limit.needs_admission;
+        charge.with_companions(limit, key, |charge| {
+            self.plan.push_or_tighten(first_charge, charge);
+        });
+    }
+
+    #[cold]
+    fn apply_controls(
+        &mut self,
+        limit: &'a BoundLimit,
+        key: &[u8],
+        controls: KeyControls,
+        allowance: &mut Allowance<'a>,
+    ) {
+        if let Some((is_due, _)) = controls.reset
+            && is_due.load(std::sync::atomic::Ordering::Relaxed)
+        {
+            self.plan.resets.push((is_due, all_counters(limit, key)));
+        }
+        if let Some((numbers, _)) = controls.numbers
+            && let Ok(binding) = limit.overridden(&numbers)
+        {
+            *allowance = Allowance { binding: binding.map(Cow::Owned), by_override: None };
+        }
+    }
+
+    /// `None` if the attribute that holds it is not a number.
+    #[inline]
+    fn cost(&self, limit: &Limit, view: &View<'_>) -> Option<u64> {
+        match &limit.cost {
+            Cost::OfRequest => Some(self.source.cost()),
+            Cost::Fixed(cost) => Some(*cost),
+            Cost::Attribute(read) => match view.get(read).as_ref().map(|found| &found.value) {
+                None => Some(self.source.cost()),
+                Some(Value::Text(text)) => parse_cost(text),
+                Some(_) => None,
+            },
+        }
+    }
+}

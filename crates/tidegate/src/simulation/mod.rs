@@ -1,0 +1,56 @@
+//! A fleet on virtual time, under random policies, requests and faults.
+//!
+//! Everything follows from one seed. `TIDEGATE_SEEDS=17..18 cargo test -p tidegate --lib simulation` replays
+//! seed 17, and a longer range makes a longer run. A new setting or action joins `policies.rs` or `run.rs`.
+
+#![allow(clippy::unwrap_used, reason = "it is a test")]
+
+mod audit;
+mod cases;
+mod policies;
+mod run;
+mod store;
+
+use std::{ops::Range, panic::catch_unwind};
+
+const SEEDS_IN_CI: Range<u64> = 0..2_000;
+
+/// SplitMix64, so that a seed means the same whatever version of a crate is installed.
+struct Dice(u64);
+
+impl Dice {
+    fn below(&mut self, bound: u64) -> u64 {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+        (mixed ^ (mixed >> 31)) % bound
+    }
+
+    fn one_in(&mut self, times: u64) -> bool {
+        self.below(times) == 0
+    }
+
+    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.below(choices.len() as u64) as usize]
+    }
+}
+
+#[test]
+fn a_fleet_keeps_its_promises() {
+    let seeds = std::env::var("TIDEGATE_SEEDS").map_or(SEEDS_IN_CI, |range| {
+        let (first, end) = range.split_once("..").expect("write TIDEGATE_SEEDS as FIRST..END");
+        first.parse().unwrap()..end.parse().unwrap()
+    });
+    let threads = std::thread::available_parallelism().map_or(1, usize::from);
+    std::thread::scope(|scope| {
+        for thread in 0..threads {
+            let own = seeds.clone().skip(thread).step_by(threads);
+            scope.spawn(move || {
+                for seed in own {
+                    let result = catch_unwind(|| run::run(seed));
+                    assert!(result.is_ok(), "replay it with TIDEGATE_SEEDS={seed}..{}", seed + 1);
+                }
+            });
+        }
+    });
+}

@@ -1,0 +1,135 @@
+//! What is asked of a store, and what it answers.
+
+use smallvec::SmallVec;
+use tidegate_core::{Ask, Micros, Outcome, Rule, control::WHOLE};
+
+use super::{
+    fleet::{CounterId, KeyDigest, SharedRule},
+    memory::{self, Fingerprint, KnownRule},
+};
+
+/// Names one counter of a limit, in either store.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct StoreKey {
+    pub(crate) fingerprint: Fingerprint,
+    /// It is set only if the fleet shares the counter, or requests may queue for it.
+    pub(crate) digest: KeyDigest,
+}
+
+/// One rule, in the form that each store needs.
+pub(crate) struct CounterRule {
+    /// As the policy gives it.
+    pub(crate) whole: Rule,
+    /// What this node enforces by itself. In a fleet that is its share.
+    pub(crate) local: KnownRule,
+    /// `None` if each node counts for itself.
+    pub(crate) shared: Option<SharedRule>,
+}
+
+/// The part of a counter that a request may not use.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) struct Holdback {
+    /// The share that is reserved for other requests, in millionths.
+    pub(crate) reserved: u32,
+    /// How far the limit stands below its rule, for `concurrency: auto` or a descriptor's own limit.
+    pub(crate) reduction: u64,
+}
+
+impl Holdback {
+    #[inline]
+    pub(crate) fn is_nothing(self) -> bool {
+        self == Self::default()
+    }
+
+    /// How much has to stay unused in a counter that admits `most` at once. That counter may be only
+    /// a node's or a shard's part of `whole`.
+    pub(crate) fn amount(self, whole: &Rule, most: u64) -> u64 {
+        let reduction = self.reduction_of(whole, most);
+        let in_force = most - reduction;
+        let reserved = (u128::from(in_force) * u128::from(self.reserved)).div_ceil(WHOLE.into());
+        // Rounding up must not shut everyone else out.
+        let left_for_others = u64::from(u64::from(self.reserved) < WHOLE);
+        reduction + (reserved as u64).min(in_force.saturating_sub(left_for_others))
+    }
+
+    pub(crate) fn reduction_of(self, whole: &Rule, most: u64) -> u64 {
+        if self.reduction == 0 {
+            return 0;
+        }
+        let whole = whole.most_at_once();
+        let left = u128::from(whole.saturating_sub(self.reduction));
+        most.saturating_sub((left * u128::from(most)).div_ceil(whole.max(1).into()) as u64)
+    }
+}
+
+/// What a request wants of one counter.
+#[derive(Clone, Copy)]
+pub(crate) struct Charge<'a> {
+    pub(crate) key: StoreKey,
+    pub(crate) rule: &'a CounterRule,
+    pub(crate) cost: u64,
+    pub(crate) holdback: Holdback,
+    /// It is taken with the others if it fits, and stops nothing if it does not.
+    pub(crate) is_shadow: bool,
+}
+
+impl<'a> Charge<'a> {
+    /// What it asks of a counter under `rule`, which is one of the forms of its own.
+    #[inline(always)]
+    pub(super) fn ask(&self, rule: &Rule) -> Ask {
+        let mut ask = Ask::charge(self.cost);
+        if !self.holdback.is_nothing() {
+            ask.keep = self.holdback.amount(&self.rule.whole, rule.most_at_once());
+        }
+        ask
+    }
+
+    #[inline(always)]
+    pub(crate) fn in_memory(&self) -> memory::Charge<'a> {
+        let rule = &self.rule.local;
+        memory::Charge {
+            key: self.key.fingerprint,
+            rule,
+            ask: self.ask(&rule.rule),
+            is_shadow: self.is_shadow,
+        }
+    }
+}
+
+/// What a decision may do to the counters.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Access {
+    Write,
+    /// There is no time to ask the fleet, so `on_store_error` decides.
+    Offline,
+    /// Answers as a write would, and changes nothing.
+    Peek,
+}
+
+/// Where a counter was charged.
+#[derive(Clone, Copy)]
+pub(crate) enum Location {
+    Memory,
+    Shared(CounterId),
+}
+
+/// One counter's answer to a charge.
+#[derive(Clone, Copy)]
+pub(crate) struct Answer {
+    pub(crate) outcome: Outcome,
+    pub(crate) location: Location,
+    /// By the clock of the store that answered.
+    pub(crate) time: Micros,
+}
+
+/// What the stores said to a list of charges.
+#[derive(Default)]
+pub(crate) struct Charged {
+    /// One for each charge. It is `None` where the fleet could not be reached and the limit then has no say.
+    pub(crate) answers: SmallVec<[Option<Answer>; 2]>,
+    pub(crate) is_admitted: bool,
+    /// The position of a charge that `on_store_error: deny` refused.
+    pub(crate) unavailable: Option<usize>,
+    pub(crate) store_failed: bool,
+    pub(crate) time: Micros,
+}

@@ -1,0 +1,484 @@
+//! Charges a request's counters all or nothing, across the shared store, leases and this node's memory.
+//!
+//! One Redis server takes all its counters in one atomic call. A Cluster takes them slot by slot, and
+//! this node's own counters come last. If a later step refuses, the earlier ones are given back. That
+//! can cost a bucket the refill of the moment between, so the counters for everyone, which refill
+//! fastest and matter most, go in the last call.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use futures_util::future::join_all;
+use smallvec::{SmallVec, smallvec};
+use tidegate_core::{Micros, Outcome, Retry, SECOND, State};
+
+use super::{
+    Action, Block, Counter, CounterId, Decider, Fleet, Operation, Operations, Reading, Readings,
+    SharedRule, Undecided,
+    cache::{Cached, Prepayment, Question},
+};
+use crate::{
+    policy::spec::OnStoreError,
+    store::{Access, Answer, Charge, Charged, Location, Store},
+};
+
+pub(in crate::store) struct Attempt<'a> {
+    store: &'a Store,
+    fleet: &'a Fleet,
+    charges: &'a [Charge<'a>],
+    /// One for each charge.
+    steps: SmallVec<[Step; 2]>,
+    may_charge: bool,
+    access: Access,
+    /// By our clock.
+    began: Micros,
+    has_asked: bool,
+    /// A peek leaves the cache alone, so it remembers here the shards that it has found empty.
+    peeked_empty: Vec<(CounterId, Outcome)>,
+    result: Charged,
+}
+
+/// How far one charge has got.
+enum Step {
+    /// It is for this node's own counter.
+    Local,
+    ToAsk(Counter, Option<Block>),
+    /// It was taken from a lease.
+    Prepaid(Counter, Prepayment),
+    /// It was taken in the shared store, with this receipt.
+    Charged(Counter, Micros),
+    /// It fitted in a peek, and would leave this outcome.
+    WouldCharge(Outcome),
+    /// Nothing is held and nothing is left to do.
+    Done,
+}
+
+/// The positions of charges that go to the shared store in one call.
+type Group = SmallVec<[usize; 4]>;
+
+impl<'a> Attempt<'a> {
+    pub(in crate::store) fn new(
+        store: &'a Store,
+        fleet: &'a Fleet,
+        charges: &'a [Charge<'a>],
+        may_charge: bool,
+        access: Access,
+    ) -> Self {
+        let began = store.clock.now();
+        let result =
+            Charged { answers: smallvec![None; charges.len()], time: began, ..Charged::default() };
+        let steps = charges.iter().map(|_| Step::Local).collect();
+        Self {
+            store,
+            fleet,
+            charges,
+            steps,
+            may_charge,
+            access,
+            began,
+            has_asked: false,
+            peeked_empty: Vec::new(),
+            result,
+        }
+    }
+
+    pub(in crate::store) async fn run(mut self, is_superseded: impl Fn() -> bool) -> Charged {
+        self.consult_cache(0);
+        if self.access == Access::Write && self.has_any_to_ask() {
+            self.return_lapsed_leases().await;
+        }
+        let spare_shards: usize = self.shared_rules().map(|(_, rule)| rule.shards.len() - 1).sum();
+        for tries in 1.. {
+            if !self.needs_shared_store() {
+                break;
+            }
+            // Boxed, so that a request which a lease or the cache decides does not carry the room for a call.
+            Box::pin(self.ask_shared_store()).await;
+            if tries > spare_shards || !self.is_refused_only_by_shards() {
+                break;
+            }
+            // The empty shard is now cached as such, and the next try passes over it.
+            self.give_back().await;
+            self.consult_cache(tries);
+        }
+
+        if is_superseded() {
+            self.skip_memory();
+        }
+        self.ask_memory(!self.is_refused());
+        self.result.is_admitted = !self.is_refused();
+        if !self.result.is_admitted {
+            self.give_back().await;
+        }
+        self.conclude()
+    }
+
+    fn shared_rules(&self) -> impl Iterator<Item = (usize, &'a SharedRule)> + use<'a> {
+        let charges = self.charges.iter().enumerate();
+        charges.filter_map(|(at, charge)| Some((at, charge.rule.shared.as_ref()?)))
+    }
+
+    fn refuses(&self, at: usize) -> bool {
+        let is_known = !matches!(self.steps[at], Step::ToAsk(..));
+        let ran_out = self.result.answers[at].as_ref().is_some_and(|answer| !answer.outcome.fits());
+        is_known && ran_out && !self.charges[at].is_shadow
+    }
+
+    fn is_refused(&self) -> bool {
+        !self.may_charge
+            || self.result.unavailable.is_some()
+            || (0..self.charges.len()).any(|at| self.refuses(at))
+    }
+
+    fn is_refused_only_by_shards(&self) -> bool {
+        let is_sharded = |at: usize| {
+            self.charges[at].rule.shared.as_ref().is_some_and(|rule| rule.shards.len() > 1)
+        };
+        let mut refusing = (0..self.charges.len()).filter(|&at| self.refuses(at)).peekable();
+        self.may_charge
+            && !self.result.store_failed
+            && refusing.peek().is_some()
+            && refusing.all(is_sharded)
+    }
+
+    fn has_any_to_ask(&self) -> bool {
+        self.steps.iter().any(|step| matches!(step, Step::ToAsk(..)))
+    }
+
+    /// A request that a counter is known to refuse needs no call, so a flood costs the store next to nothing.
+    fn needs_shared_store(&self) -> bool {
+        self.has_any_to_ask() && !(self.is_refused() && self.fleet.caches_exhausted)
+    }
+
+    /// Finds out what can be known without the shared store.
+    fn consult_cache(&mut self, earlier_tries: usize) {
+        for (at, rule) in self.shared_rules() {
+            if self.access == Access::Offline {
+                self.fall_back(at);
+                continue;
+            }
+            let (counter, cached) = self.choose_shard(&self.charges[at], rule, earlier_tries);
+            let location = Location::Shared(counter.id);
+            let (step, outcome) = match cached {
+                Cached::Refused(outcome) => (Step::Done, outcome),
+                Cached::Prepaid(outcome, prepayment) => {
+                    (Step::Prepaid(counter, prepayment), outcome)
+                }
+                Cached::Unknown(outcome, block) => (Step::ToAsk(counter, block), outcome),
+            };
+            self.steps[at] = step;
+            self.result.answers[at] = Some(Answer { outcome, location, time: self.began });
+        }
+        if self.has_any_to_ask() {
+            self.ask_memory(false);
+        }
+    }
+
+    /// Takes the shards in turn, passing over those that are known to refuse. If all do, it gives the
+    /// one with the shortest wait.
+    fn choose_shard(
+        &self,
+        charge: &Charge<'_>,
+        rule: &SharedRule,
+        earlier_tries: usize,
+    ) -> (Counter, Cached) {
+        let (shards, is_peek) = (rule.shards.len(), self.access == Access::Peek);
+        let first = match shards {
+            1 => 0,
+            _ if is_peek => rule.next_shard.load(Relaxed).wrapping_add(earlier_tries),
+            _ => rule.next_shard.fetch_add(1, Relaxed),
+        };
+        let may_lease = rule.is_leased && (!rule.has_reserve || charge.holdback.reserved > 0);
+        let lease_among = may_lease.then(|| self.fleet.shared.nodes());
+        let consult = |turn: usize| {
+            let counter = rule.shard(charge.key.digest, first.wrapping_add(turn) % shards);
+            let (ask, fresh, now) = (charge.ask(&counter.rule), State::default(), self.began);
+            let never_fits = !counter.rule.fits(&fresh, now, ask.needed());
+            let cached =
+                if never_fits && (self.fleet.caches_exhausted || counter.rule.capacity() == 0) {
+                    Cached::Refused(counter.rule.outcome(&fresh, now, Some(ask.needed())))
+                } else if let Some((_, outcome)) =
+                    self.peeked_empty.iter().find(|(id, _)| *id == counter.id)
+                {
+                    Cached::Refused(*outcome)
+                } else {
+                    self.fleet.cache.consult(&counter, Question { ask, now, lease_among, is_peek })
+                };
+            (counter, cached)
+        };
+        let wait = |(_, cached): &(Counter, Cached)| match cached {
+            Cached::Refused(outcome) => outcome.retry(),
+            _ => None,
+        };
+
+        let mut best = consult(0);
+        for turn in 1..shards {
+            if wait(&best).is_none() {
+                break;
+            }
+            best = std::cmp::min_by_key(best, consult(turn), wait);
+        }
+        best
+    }
+
+    /// A lease of ours that has just lapsed may hold the very tokens that this request needs.
+    async fn return_lapsed_leases(&self) {
+        for (at, rule) in self.shared_rules() {
+            if let Step::ToAsk(counter, _) = &self.steps[at]
+                && rule.is_leased
+            {
+                Box::pin(self.fleet.return_leases(self.fleet.cache.take_returns_to(counter.id)))
+                    .await;
+            }
+        }
+    }
+
+    /// The groups to ask, with those that hold a counter for everyone last.
+    fn groups(&self) -> SmallVec<[Group; 2]> {
+        let is_cluster = self.fleet.shared.is_cluster();
+        let mut groups = SmallVec::<[(_, bool, Group); 2]>::new();
+        for (at, rule) in self.shared_rules() {
+            let Step::ToAsk(counter, _) = &self.steps[at] else { continue };
+            let tag = is_cluster.then_some(counter.id.tag);
+            match groups.iter_mut().find(|(other, ..)| *other == tag) {
+                Some((_, is_for_everyone, group)) => {
+                    *is_for_everyone |= rule.is_for_everyone;
+                    group.push(at);
+                }
+                None => groups.push((tag, rule.is_for_everyone, smallvec![at])),
+            }
+        }
+        groups.sort_by_key(|(_, is_for_everyone, _)| *is_for_everyone);
+        groups.into_iter().map(|(.., group)| group).collect()
+    }
+
+    async fn ask_shared_store(&mut self) {
+        let (shared, mut groups) = (&self.fleet.shared, self.groups());
+        let mut learnt = SmallVec::<[(Group, Operations, Readings); 1]>::new();
+        while let Some(last) = groups.pop() {
+            // All but the last go at once.
+            let mut replies = SmallVec::<[_; 1]>::new();
+            if groups.is_empty() {
+                replies.push((shared.decide(self.operations(&last)).await, last));
+            } else {
+                let earlier = std::mem::replace(&mut groups, smallvec![last]);
+                let sent =
+                    join_all(earlier.iter().map(|group| shared.decide(self.operations(group))));
+                replies.extend(sent.await.into_iter().zip(earlier));
+            }
+            for (reply, group) in replies {
+                match reply {
+                    Ok((operations, mut readings)) => {
+                        for ((&at, operation), reading) in
+                            group.iter().zip(&operations).zip(&mut readings)
+                        {
+                            let is_leased = self.charges[at]
+                                .rule
+                                .shared
+                                .as_ref()
+                                .is_some_and(|rule| rule.is_leased);
+                            if self.access == Access::Peek && is_leased {
+                                self.fleet.cache.credit_unspent(operation, reading);
+                            }
+                        }
+                        self.take_in(&group, &operations, &readings);
+                        learnt.push((group, operations, readings));
+                    }
+                    Err(Undecided::Split) => {
+                        groups.insert_many(0, group.into_iter().map(|at| smallvec![at]))
+                    }
+                    Err(Undecided::StoreError) => {
+                        group.into_iter().for_each(|at| self.fall_back(at))
+                    }
+                }
+            }
+        }
+        if self.access == Access::Write {
+            self.update_cache(&learnt);
+        }
+    }
+
+    fn update_cache(&self, learnt: &[(Group, Operations, Readings)]) {
+        let is_exhausted = |(operation, reading): (&Operation, &Reading)| {
+            !operation.counter.rule.fits(&reading.state, reading.now, operation.needed())
+        };
+        // When one counter has run out the others are kept too, because a refusal reports them all.
+        let keeps_all = self.fleet.caches_exhausted
+            && learnt
+                .iter()
+                .any(|(_, operations, readings)| operations.iter().zip(readings).any(is_exhausted));
+        for (group, operations, readings) in learnt {
+            for ((&at, operation), reading) in group.iter().zip(operations).zip(readings) {
+                let is_needed =
+                    self.charges[at].rule.shared.as_ref().is_some_and(SharedRule::needs_cache);
+                self.fleet.cache.learn(operation, reading, self.began, keeps_all || is_needed);
+            }
+        }
+    }
+
+    fn operations(&self, group: &Group) -> Operations {
+        let is_refused = self.is_refused();
+        let operation = |&at: &usize| {
+            let Step::ToAsk(counter, block) = &self.steps[at] else { return None };
+            let charge = &self.charges[at];
+            let action = if self.access == Access::Peek {
+                Action::Peek
+            } else if is_refused {
+                Action::Ask
+            } else if charge.is_shadow {
+                Action::Shadow
+            } else {
+                block.map_or(Action::Charge, Action::Lease)
+            };
+            let keep = charge.ask(&counter.rule).keep;
+            Some(Operation { counter: counter.clone(), amount: charge.cost, keep, action })
+        };
+        group.iter().filter_map(operation).collect()
+    }
+
+    fn take_in(&mut self, group: &Group, operations: &Operations, readings: &Readings) {
+        let was_charged =
+            operations.iter().zip(readings).all(|(operation, reading)| match operation.action {
+                Action::Ask | Action::Peek => false,
+                Action::Shadow => true,
+                _ => reading.fits,
+            });
+        for ((&at, operation), reading) in group.iter().zip(operations).zip(readings) {
+            let (Counter { id, rule }, now) = (&operation.counter, reading.now);
+            let receipt = rule.receipt(&reading.state, now);
+            let mut outcome = reading.outcome(operation);
+            if reading.leased > 0 {
+                // What was leased beyond this request is still there to be used.
+                let mut state = reading.state.clone();
+                rule.refund(&mut state, now, reading.leased, receipt);
+                outcome = rule.outcome(&state, now, None);
+            }
+            if self.access == Access::Peek && !reading.fits {
+                self.peeked_empty.push((*id, outcome));
+            }
+            self.steps[at] = if !reading.fits || operation.amount == 0 {
+                Step::Done
+            } else if self.access == Access::Peek {
+                let mut state = reading.state.clone();
+                rule.charge(&mut state, now, operation.amount, |_| true);
+                Step::WouldCharge(rule.outcome(&state, now, None))
+            } else if was_charged {
+                Step::Charged(operation.counter.clone(), receipt)
+            } else {
+                Step::Done
+            };
+            self.result.answers[at] =
+                Some(Answer { outcome, location: Location::Shared(*id), time: now });
+            (self.result.time, self.has_asked) = (now, true);
+        }
+    }
+
+    /// Leaves a charge to its limit's `on_store_error`.
+    fn fall_back(&mut self, at: usize) {
+        let charge = &self.charges[at];
+        let fallback = charge.rule.shared.as_ref().map(|rule| rule.on_store_error);
+        if fallback == Some(OnStoreError::Deny) && !charge.is_shadow {
+            self.result.unavailable.get_or_insert(at);
+        }
+        self.steps[at] =
+            if fallback == Some(OnStoreError::Local) { Step::Local } else { Step::Done };
+        self.result.answers[at] = None;
+        self.result.store_failed = true;
+    }
+
+    fn skip_memory(&mut self) {
+        for (step, answer) in self.steps.iter_mut().zip(&mut self.result.answers) {
+            if matches!(step, Step::Local) {
+                (*step, *answer) = (Step::Done, None);
+            }
+        }
+    }
+
+    fn ask_memory(&mut self, may_charge: bool) {
+        let (charges, result) = (self.charges, &mut self.result);
+        let local: Group =
+            (0..charges.len()).filter(|&at| matches!(self.steps[at], Step::Local)).collect();
+        if local.is_empty() {
+            return;
+        }
+        let asked = local.iter().map(|&at| &charges[at]);
+        self.store.charge_in_memory(asked, may_charge, self.access, |nth, mut answer| {
+            let Charge { rule, cost, holdback, .. } = charges[local[nth]];
+            // A cost that is only too much for this node's share may well pass once the store is back.
+            if result.store_failed
+                && answer.outcome.retry() == Some(Retry::Never)
+                && rule.whole.fits(
+                    &State::default(),
+                    0,
+                    cost.max(1).saturating_add(holdback.reduction),
+                )
+            {
+                answer.outcome = answer.outcome.refused_for(SECOND);
+            }
+            result.answers[local[nth]] = Some(answer);
+        });
+    }
+
+    /// Undoes what has been taken so far. A refund that fails is lost, which only ever admits less.
+    async fn give_back(&mut self) {
+        let (fleet, mut refunds) = (self.fleet, Vec::new());
+        for (at, step) in self.steps.iter_mut().enumerate() {
+            let amount = self.charges[at].cost;
+            match std::mem::replace(step, Step::Done) {
+                Step::Local => *step = Step::Local,
+                _ if self.access == Access::Peek => {}
+                Step::Prepaid(counter, prepayment) => {
+                    fleet.cache.put_back(&counter, amount, prepayment)
+                }
+                Step::ToAsk(counter, Some(_)) => fleet.cache.cancel_refresh(&counter.id),
+                Step::Charged(counter, receipt) => {
+                    let rule = counter.rule.clone();
+                    let refund =
+                        Operation { counter, amount, keep: 0, action: Action::Refund { receipt } };
+                    refunds.push(async move { (at, rule, fleet.apply(refund).await) });
+                }
+                _ => {}
+            }
+        }
+        if refunds.is_empty() {
+            return;
+        }
+        for (at, rule, reading) in join_all(refunds).await {
+            if let (Ok(reading), Some(answer)) = (reading, &mut self.result.answers[at]) {
+                answer.outcome = rule.outcome(&reading.state, reading.now, None);
+            }
+        }
+    }
+
+    fn conclude(mut self) -> Charged {
+        for (at, rule) in self.shared_rules() {
+            let Some(Answer { outcome, location: Location::Shared(_), .. }) =
+                &mut self.result.answers[at]
+            else {
+                continue;
+            };
+            if let Step::WouldCharge(charged) = self.steps[at] {
+                *outcome = charged;
+            }
+            if rule.shards.len() > 1 {
+                // The total is estimated as if all shards were equally full.
+                let whole = self.charges[at].rule.whole.capacity();
+                let remaining = u128::from(outcome.remaining()) * u128::from(whole);
+                *outcome = outcome.with_amounts(
+                    whole,
+                    (remaining / u128::from(outcome.capacity().max(1))) as u64,
+                );
+            }
+        }
+        let decider = if self.result.store_failed {
+            Decider::OnStoreError
+        } else if self.has_asked {
+            Decider::SharedStore
+        } else {
+            Decider::ThisNode
+        };
+        if self.access != Access::Peek {
+            self.fleet.decisions.add(decider as usize, 1);
+        }
+        self.result
+    }
+}

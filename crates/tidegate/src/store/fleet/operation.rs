@@ -1,0 +1,103 @@
+//! What goes to the shared store, and what comes back.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+use tidegate_core::{Adjustment, MAX_COUNT, Micros, Outcome, Rule, State};
+
+use super::CounterId;
+
+/// A counter, and the rule to apply to it.
+#[derive(Clone, Debug)]
+pub(crate) struct Counter {
+    pub(crate) id: CounterId,
+    pub(crate) rule: Arc<Rule>,
+}
+
+/// One counter's part in a decision.
+#[derive(Clone, Debug)]
+pub(crate) struct Operation {
+    pub(crate) counter: Counter,
+    pub(crate) amount: u64,
+    /// What a charge must leave for others. For `Force`, the most that may be in use afterwards.
+    pub(crate) keep: u64,
+    pub(crate) action: Action,
+}
+
+impl Operation {
+    pub(crate) fn adjusting(counter: Counter, adjustment: Adjustment) -> Self {
+        let charged_at = |amount, receipt| counter.rule.charged_at(amount, receipt);
+        let (amount, keep, action) = match adjustment {
+            Adjustment::Refund { amount, receipt } => {
+                (amount, 0, Action::Refund { receipt: charged_at(amount, receipt) })
+            }
+            Adjustment::Withdraw { amount, receipt, turn } => {
+                (amount, 0, Action::Withdraw { receipt: charged_at(amount, receipt), turn })
+            }
+            Adjustment::Force { amount, ceiling } => {
+                (amount, ceiling.clamp(1, MAX_COUNT), Action::Force)
+            }
+        };
+        Self { counter, amount, keep, action }
+    }
+
+    /// How much has to be there for it to fit.
+    pub(crate) fn needed(&self) -> u64 {
+        let keep = if matches!(self.action, Action::Force) { 0 } else { self.keep };
+        self.amount.max(1).saturating_add(keep)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Action {
+    Charge,
+    /// Taken with the others if it fits, and stops nothing if it does not.
+    Shadow,
+    /// A charge that also prepays for later requests.
+    Lease(Block),
+    Refund {
+        receipt: Micros,
+    },
+    Withdraw {
+        receipt: Micros,
+        turn: Micros,
+    },
+    /// As `Ask`, but it does not even convert a counter that another rule wrote.
+    Peek,
+    /// Charges nothing, and nor does the rest of the decision.
+    Ask,
+    /// Charges whether it fits or not.
+    Force,
+}
+
+/// How much more than its request a node would like. It gets the available divided by `divisor`, but
+/// no less than `least` and no more than `wanted`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Block {
+    pub(crate) wanted: u64,
+    pub(crate) least: u64,
+    pub(crate) divisor: u64,
+}
+
+pub(crate) type Operations = SmallVec<[Operation; 2]>;
+pub(crate) type Readings = SmallVec<[Reading; 2]>;
+
+/// A counter as an operation left it.
+#[derive(Clone, Debug)]
+pub(crate) struct Reading {
+    pub(crate) fits: bool,
+    pub(crate) leased: u64,
+    pub(crate) state: State,
+    /// The store's time, or the counter's own if that clock has stepped back.
+    pub(crate) now: Micros,
+}
+
+impl Reading {
+    pub(crate) fn outcome(&self, operation: &Operation) -> Outcome {
+        operation.counter.rule.outcome(
+            &self.state,
+            self.now,
+            (!self.fits).then_some(operation.needed()),
+        )
+    }
+}
