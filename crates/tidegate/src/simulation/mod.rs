@@ -36,6 +36,12 @@ impl Dice {
 }
 
 #[test]
+fn seeds_that_once_failed_pass() {
+    // One empty shard refused a request that was waiting for a permit.
+    run::run(23_057);
+}
+
+#[test]
 fn a_fleet_keeps_its_promises() {
     let seeds = std::env::var("TIDEGATE_SEEDS").map_or(SEEDS_IN_CI, |range| {
         let (first, end) = range.split_once("..").expect("write TIDEGATE_SEEDS as FIRST..END");

@@ -93,7 +93,7 @@ impl<'a> Attempt<'a> {
             }
             // Boxed, so that a request which a lease or the cache decides does not carry the room for a call.
             Box::pin(self.ask_shared_store()).await;
-            if tries > spare_shards || !self.is_refused_only_by_shards() {
+            if tries > spare_shards || !self.may_pass_on_another_shard() {
                 break;
             }
             // The empty shard is now cached as such, and the next try passes over it.
@@ -129,15 +129,17 @@ impl<'a> Attempt<'a> {
             || (0..self.charges.len()).any(|at| self.refuses(at))
     }
 
-    fn is_refused_only_by_shards(&self) -> bool {
+    fn may_pass_on_another_shard(&self) -> bool {
         let is_sharded = |at: usize| {
             self.charges[at].rule.shared.as_ref().is_some_and(|rule| rule.shards.len() > 1)
         };
-        let mut refusing = (0..self.charges.len()).filter(|&at| self.refuses(at)).peekable();
+        // A request can wait for a permit, so one empty shard must not turn that wait into a refusal.
+        let is_permit = |at: usize| self.charges[at].rule.whole.holds_permits();
+        let refusing = || (0..self.charges.len()).filter(|&at| self.refuses(at));
         self.may_charge
             && !self.result.store_failed
-            && refusing.peek().is_some()
-            && refusing.all(is_sharded)
+            && refusing().any(is_sharded)
+            && refusing().all(|at| is_sharded(at) || is_permit(at))
     }
 
     fn has_any_to_ask(&self) -> bool {
