@@ -112,6 +112,14 @@ impl Admission<'_> {
         for (&at, &answer) in self.asked.iter().zip(&charged.answers) {
             let entry = &mut self.entries[at];
             entry.answer = answer;
+            // A request that waits for a permit has to keep asking for it.
+            if charged.store_failed
+                && entry.charge.cost > 0
+                && !entry.charge.binding.holds_permits()
+            {
+                entry.is_offline |=
+                    !matches!(answer, Some(Answer { location: Location::Shared(_), .. }));
+            }
             let Some(answer) = &mut entry.answer else { continue };
             let limit = &entry.charge.binding.limit;
             if entry.is_behind && answer.outcome.fits() {

@@ -18,6 +18,8 @@ pub(crate) struct Entry {
     /// Other requests are ahead of this one in the queue for its permit.
     pub(super) is_behind: bool,
     pub(super) has_queued: bool,
+    /// A call to charge it in the fleet failed, and may have run. Another try there could charge it twice.
+    pub(super) is_offline: bool,
 }
 
 impl Entry {
@@ -35,6 +37,7 @@ impl Entry {
             is_set_aside: false,
             is_behind: false,
             has_queued: false,
+            is_offline: false,
         })
     }
 

@@ -177,7 +177,10 @@ impl<'q> Admission<'q> {
 
     /// The counters that the current command is about.
     pub(crate) fn asked(&self) -> SmallVec<[store::Charge<'_>; 2]> {
-        self.asked.iter().map(|&at| self.entries[at].charge.for_store()).collect()
+        let entries = self.asked.iter().map(|&at| &self.entries[at]);
+        entries
+            .map(|entry| store::Charge { is_offline: entry.is_offline, ..entry.charge.for_store() })
+            .collect()
     }
 
     /// The request's place in a queue for a permit.

@@ -63,7 +63,14 @@ impl<'a> Charge<'a> {
     #[inline(always)]
     pub(crate) fn for_store(&self) -> store::Charge<'_> {
         let Self { key, cost, holdback, is_shadow, .. } = *self;
-        store::Charge { key, rule: &self.binding.rule, cost, holdback, is_shadow }
+        store::Charge {
+            key,
+            rule: &self.binding.rule,
+            cost,
+            holdback,
+            is_shadow,
+            is_offline: false,
+        }
     }
 
     /// The same charge under `binding`, in a form that can outlive the snapshot.

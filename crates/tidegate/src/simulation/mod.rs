@@ -39,6 +39,8 @@ impl Dice {
 fn seeds_that_once_failed_pass() {
     // One empty shard refused a request that was waiting for a permit.
     run::run(23_057);
+    // A request whose reply was lost was charged again on its next try.
+    run::run(58_103);
 }
 
 #[test]

@@ -225,7 +225,10 @@ impl Run {
         };
         if let Some(peeked) = peeked {
             assert_eq!(answer(&peeked), answer(&decision), "a peek differs from the decision");
-            assert!(!peeked.would_queue(), "a peek foresees a wait that does not come");
+            assert!(
+                !peeked.would_queue() || has_estimates(&peeked),
+                "a peek foresees a wait, and the answer is {decision:?}"
+            );
         }
         self.on_decision(order, decision, self.now());
     }
@@ -425,12 +428,16 @@ impl Run {
     }
 }
 
-/// All that a client is told. A decision that has waited has no delay left, so that is taken from the limits.
-fn answer(decision: &Decision) -> String {
-    // The figures of a sharded or leased limit are estimates, which differ from one request to the next.
+/// The figures of a sharded or leased limit are estimates, which differ from one request to the next.
+fn has_estimates(decision: &Decision) -> bool {
     let is_estimated =
         |limit: &Arc<Limit>| limit.sharing.shards > 1 || limit.sharing.sync == SyncMode::Lease;
-    if decision.snapshot.nodes.is_some() && decision.policy().limits.iter().any(is_estimated) {
+    decision.snapshot.nodes.is_some() && decision.policy().limits.iter().any(is_estimated)
+}
+
+/// All that a client is told. A decision that has waited has no delay left, so that is taken from the limits.
+fn answer(decision: &Decision) -> String {
+    if has_estimates(decision) {
         return decision.status().to_string();
     }
     let limits = decision

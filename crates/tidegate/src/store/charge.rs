@@ -71,6 +71,8 @@ pub(crate) struct Charge<'a> {
     pub(crate) holdback: Holdback,
     /// It is taken with the others if it fits, and stops nothing if it does not.
     pub(crate) is_shadow: bool,
+    /// The fleet is not asked about this counter, so `on_store_error` decides.
+    pub(crate) is_offline: bool,
 }
 
 impl<'a> Charge<'a> {

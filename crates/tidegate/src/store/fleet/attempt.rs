@@ -154,7 +154,7 @@ impl<'a> Attempt<'a> {
     /// Finds out what can be known without the shared store.
     fn consult_cache(&mut self, earlier_tries: usize) {
         for (at, rule) in self.shared_rules() {
-            if self.access == Access::Offline {
+            if self.access == Access::Offline || self.charges[at].is_offline {
                 self.fall_back(at);
                 continue;
             }
