@@ -42,6 +42,8 @@ impl Order {
 struct Account {
     /// The least and the most that `meter` may have counted.
     metered: [i64; 2],
+    /// What `meter` has to give back, and a fault could still keep it from hearing of.
+    refunds_under_way: i64,
     quota_admitted: u64,
     /// Requests that `quota` admitted, or that may have held a part of it for a moment.
     quota_asked: u64,
@@ -75,8 +77,16 @@ impl Audit {
     pub(super) fn cancelled(&mut self, order: &Order, was_waiting: bool) {
         if !was_waiting {
             self.refusals_by_permits += 1;
-        } else if !self.has_had_fault {
-            self.accounts[order.user].metered[1] -= order.metered(order.cost);
+        } else {
+            self.accounts[order.user].refunds_under_way += order.metered(order.cost);
+        }
+    }
+
+    /// No call to the store is waiting, so every refund has arrived unless a fault was in its way.
+    pub(super) fn store_is_idle(&mut self) {
+        for account in &mut self.accounts {
+            let refunds = std::mem::take(&mut account.refunds_under_way);
+            account.metered[1] -= if self.has_had_fault { 0 } else { refunds };
         }
     }
 
@@ -141,7 +151,7 @@ impl Audit {
         let change = order.metered(cost) - order.metered(order.cost);
         account.metered[0] += change;
         account.metered[1] += change.max(0);
-        account.metered[1] += if self.has_had_fault { 0 } else { change.min(0) };
+        account.refunds_under_way -= change.min(0);
     }
 
     /// Once everything has ended.

@@ -14,6 +14,8 @@ mod store;
 use std::{ops::Range, panic::catch_unwind};
 
 const SEEDS_IN_CI: Range<u64> = 0..2_000;
+/// A thread stops after this many, so that a bug which most seeds meet does not flood the output.
+const MAX_FAILURES: usize = 5;
 
 /// SplitMix64, so that a seed means the same whatever version of a crate is installed.
 struct Dice(u64);
@@ -41,6 +43,15 @@ fn seeds_that_once_failed_pass() {
     run::run(23_057);
     // A request whose reply was lost was charged again on its next try.
     run::run(58_103);
+    // A local counter refilled while the request waited for the store, which let it in with nothing charged.
+    run::run(322_751);
+    run::run(608_815);
+    // A peek counted a lease of another rate as given back.
+    run::run(51_286);
+    // A request that never went to the store kept the others from refreshing the cache.
+    run::run(84_660);
+    // A try at another shard forgot what the first had learnt.
+    run::run(263_886);
 }
 
 #[test]
@@ -50,15 +61,14 @@ fn a_fleet_keeps_its_promises() {
         first.parse().unwrap()..end.parse().unwrap()
     });
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
-    std::thread::scope(|scope| {
-        for thread in 0..threads {
+    let fails = |seed: &u64| catch_unwind(|| run::run(*seed)).is_err();
+    let failed: Vec<u64> = std::thread::scope(|scope| {
+        let start = |thread| {
             let own = seeds.clone().skip(thread).step_by(threads);
-            scope.spawn(move || {
-                for seed in own {
-                    let result = catch_unwind(|| run::run(seed));
-                    assert!(result.is_ok(), "replay it with TIDEGATE_SEEDS={seed}..{}", seed + 1);
-                }
-            });
-        }
+            scope.spawn(move || own.filter(fails).take(MAX_FAILURES).collect::<Vec<_>>())
+        };
+        let running: Vec<_> = (0..threads).map(start).collect();
+        running.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
     });
+    assert!(failed.is_empty(), "seeds {failed:?} failed. Replay seed 17 with TIDEGATE_SEEDS=17..18");
 }

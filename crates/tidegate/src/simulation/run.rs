@@ -87,6 +87,9 @@ pub(super) fn run(seed: u64) {
     for _ in 0..STEPS {
         run.step();
         run.poll_all();
+        if run.links.iter().all(|link| link.is_idle()) {
+            run.audit.store_is_idle();
+        }
     }
     run.wind_down();
 }
@@ -224,7 +227,8 @@ impl Run {
             return self.asking.push(Asking { order, pending, submitted: self.now() });
         };
         if let Some(peeked) = peeked {
-            assert_eq!(answer(&peeked), answer(&decision), "a peek differs from the decision");
+            let [of_peek, of_decision] = [&peeked, &decision].map(figures);
+assert_eq!(answer(&peeked), answer(&decision), "a peek differs: {of_peek}, and then {of_decision}");
             assert!(
                 !peeked.would_queue() || has_estimates(&peeked),
                 "a peek foresees a wait, and the answer is {decision:?}"
@@ -408,6 +412,7 @@ impl Run {
             }
             self.advance(Duration::from_millis(250));
         }
+        self.audit.store_is_idle();
         for engine in self.engines.clone() {
             self.check_refusals(&engine);
             let permits =
@@ -435,11 +440,13 @@ fn has_estimates(decision: &Decision) -> bool {
     decision.snapshot.nodes.is_some() && decision.policy().limits.iter().any(is_estimated)
 }
 
-/// All that a client is told. A decision that has waited has no delay left, so that is taken from the limits.
+/// What a peek and its decision have to agree on.
 fn answer(decision: &Decision) -> String {
-    if has_estimates(decision) {
-        return decision.status().to_string();
-    }
+    if has_estimates(decision) { decision.status().to_string() } else { figures(decision) }
+}
+
+/// All that a client is told. A decision that has waited has no delay left, so that is taken from the limits.
+fn figures(decision: &Decision) -> String {
     let limits = decision
         .limits()
         .map(|(name, verdict)| (name, verdict.remaining(), verdict.retry_after(), verdict.delay()));

@@ -73,6 +73,10 @@ impl Link {
         })
     }
 
+    pub(super) fn is_idle(&self) -> bool {
+        self.calls.lock().is_empty()
+    }
+
     /// False if no call was waiting.
     pub(super) fn deliver(&self, fate: Fate) -> bool {
         let Some(call) = self.calls.lock().pop_front() else { return false };

@@ -109,7 +109,7 @@ pub(crate) enum Access {
 }
 
 /// Where a counter was charged.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Location {
     Memory,
     Shared(CounterId),

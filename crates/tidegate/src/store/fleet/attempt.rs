@@ -12,9 +12,9 @@ use smallvec::{SmallVec, smallvec};
 use tidegate_core::{Micros, Outcome, Retry, SECOND, State};
 
 use super::{
-    Action, Block, Counter, CounterId, Decider, Fleet, Operation, Operations, Reading, Readings,
+    Action, Counter, CounterId, Decider, Fleet, Operation, Operations, Reading, Readings,
     SharedRule, Undecided,
-    cache::{Cached, Prepayment, Question},
+    cache::{Cached, Prepayment, Question, Refresh},
 };
 use crate::{
     policy::spec::OnStoreError,
@@ -41,7 +41,7 @@ pub(in crate::store) struct Attempt<'a> {
 enum Step {
     /// It is for this node's own counter.
     Local,
-    ToAsk(Counter, Option<Block>),
+    ToAsk(Counter, Refresh),
     /// It was taken from a lease.
     Prepaid(Counter, Prepayment),
     /// It was taken in the shared store, with this receipt.
@@ -98,6 +98,9 @@ impl<'a> Attempt<'a> {
             }
             // The empty shard is now cached as such, and the next try passes over it.
             self.give_back().await;
+            if self.result.store_failed {
+                break;
+            }
             self.consult_cache(tries);
         }
 
@@ -165,10 +168,14 @@ impl<'a> Attempt<'a> {
                 Cached::Prepaid(outcome, prepayment) => {
                     (Step::Prepaid(counter, prepayment), outcome)
                 }
-                Cached::Unknown(outcome, block) => (Step::ToAsk(counter, block), outcome),
+                Cached::Unknown(outcome, refresh) => (Step::ToAsk(counter, refresh), outcome),
             };
+            // What the store said on the last try is newer than the cache's guess.
+            let was_answered = self.result.answers[at].is_some_and(|answer| answer.location == location);
+            if !(was_answered && matches!(step, Step::ToAsk(..))) {
+                self.result.answers[at] = Some(Answer { outcome, location, time: self.began });
+            }
             self.steps[at] = step;
-            self.result.answers[at] = Some(Answer { outcome, location, time: self.began });
         }
         if self.has_any_to_ask() {
             self.ask_memory(false);
@@ -228,7 +235,7 @@ impl<'a> Attempt<'a> {
             if let Step::ToAsk(counter, _) = &self.steps[at]
                 && rule.is_leased
             {
-                Box::pin(self.fleet.return_leases(self.fleet.cache.take_returns_to(counter.id)))
+                Box::pin(self.fleet.return_leases(self.fleet.cache.take_returns_to(counter)))
                     .await;
             }
         }
@@ -320,7 +327,7 @@ impl<'a> Attempt<'a> {
     fn operations(&self, group: &Group) -> Operations {
         let is_refused = self.is_refused();
         let operation = |&at: &usize| {
-            let Step::ToAsk(counter, block) = &self.steps[at] else { return None };
+            let Step::ToAsk(counter, refresh) = &self.steps[at] else { return None };
             let charge = &self.charges[at];
             let action = if self.access == Access::Peek {
                 Action::Peek
@@ -329,7 +336,7 @@ impl<'a> Attempt<'a> {
             } else if charge.is_shadow {
                 Action::Shadow
             } else {
-                block.map_or(Action::Charge, Action::Lease)
+                refresh.block.map_or(Action::Charge, Action::Lease)
             };
             let keep = charge.ask(&counter.rule).keep;
             Some(Operation { counter: counter.clone(), amount: charge.cost, keep, action })
@@ -397,8 +404,11 @@ impl<'a> Attempt<'a> {
 
     fn ask_memory(&mut self, may_charge: bool) {
         let (charges, result) = (self.charges, &mut self.result);
-        let local: Group =
-            (0..charges.len()).filter(|&at| matches!(self.steps[at], Step::Local)).collect();
+        // A refusal has to stand even if the counter has refilled since, because the others were not charged.
+        let is_open = |&at: &usize| {
+            matches!(self.steps[at], Step::Local) && (may_charge || result.answers[at].is_none())
+        };
+        let local: Group = (0..charges.len()).filter(is_open).collect();
         if local.is_empty() {
             return;
         }
@@ -431,7 +441,7 @@ impl<'a> Attempt<'a> {
                 Step::Prepaid(counter, prepayment) => {
                     fleet.cache.put_back(&counter, amount, prepayment)
                 }
-                Step::ToAsk(counter, Some(_)) => fleet.cache.cancel_refresh(&counter.id),
+                Step::ToAsk(counter, Refresh { is_ours: true, .. }) => fleet.cache.cancel_refresh(&counter.id),
                 Step::Charged(counter, receipt) => {
                     let rule = counter.rule.clone();
                     let refund =
@@ -445,8 +455,12 @@ impl<'a> Attempt<'a> {
             return;
         }
         for (at, rule, reading) in join_all(refunds).await {
-            if let (Ok(reading), Some(answer)) = (reading, &mut self.result.answers[at]) {
-                answer.outcome = rule.outcome(&reading.state, reading.now, None);
+            match (reading, &mut self.result.answers[at]) {
+                (Ok(reading), Some(answer)) => {
+                    answer.outcome = rule.outcome(&reading.state, reading.now, None)
+                }
+                // The counter may still hold the charge, so another try must not charge it again.
+                (_, answer) => (*answer, self.result.store_failed) = (None, true),
             }
         }
     }

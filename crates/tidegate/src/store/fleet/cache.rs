@@ -58,7 +58,15 @@ pub(crate) enum Cached {
     /// Taken from a lease. [`LocalCache::put_back`] undoes that.
     Prepaid(Outcome, Prepayment),
     /// Redis has to be asked. The outcome is the last known, for when another limit refuses first.
-    Unknown(Outcome, Option<Block>),
+    Unknown(Outcome, Refresh),
+}
+
+/// What a request that goes to Redis fetches for the requests after it.
+#[derive(Default)]
+pub(crate) struct Refresh {
+    /// The others count on this request for news. If it does not go, call [`LocalCache::cancel_refresh`].
+    pub(super) is_ours: bool,
+    pub(super) block: Option<Block>,
 }
 
 /// What a request wants to know of a counter.
@@ -149,7 +157,8 @@ impl LocalCache {
         let mut shard = self.shard(&counter.id).lock();
         let Some(mut entry) = shard.get_mut(&counter.id).filter(|entry| entry.rule == counter.rule)
         else {
-            return Cached::Unknown(counter.rule.outcome(&State::default(), now, None), None);
+            let outcome = counter.rule.outcome(&State::default(), now, None);
+return Cached::Unknown(outcome, Refresh::default());
         };
         let (mut copy, discarded, mut returns) = (None, Mutex::default(), &self.returns);
         if is_peek {
@@ -179,10 +188,11 @@ impl LocalCache {
         if refuses && (age < REFRESH_FROM || age < LIFETIME && is_refreshing) {
             return Cached::Refused(outcome);
         }
-        if !is_refreshing {
-            entry.refreshing_until = now + LIFETIME - REFRESH_FROM;
+        if is_refreshing {
+            return Cached::Unknown(outcome, Refresh::default());
         }
-        Cached::Unknown(outcome, block.filter(|_| !is_refreshing))
+        entry.refreshing_until = now + LIFETIME - REFRESH_FROM;
+        Cached::Unknown(outcome, Refresh { is_ours: true, block })
     }
 
     /// Counts this node's unspent leases as given back, which a real request does before it asks.
@@ -193,7 +203,7 @@ impl LocalCache {
         {
             rule.refund(&mut reading.state, reading.now, lease.left, lease.receipt);
         }
-        for unspent in self.returns.lock().iter().filter(|unspent| unspent.counter.id == *id) {
+        for unspent in self.returns.lock().iter().filter(|unspent| unspent.counter == operation.counter) {
             if let Action::Refund { receipt } = unspent.action {
                 rule.refund(&mut reading.state, reading.now, unspent.amount, receipt);
             }
@@ -306,8 +316,8 @@ impl LocalCache {
         }
     }
 
-    pub(super) fn take_returns_to(&self, id: CounterId) -> Vec<Operation> {
-        self.returns.lock().extract_if(.., |refund| refund.counter.id == id).collect()
+    pub(super) fn take_returns_to(&self, counter: &Counter) -> Vec<Operation> {
+        self.returns.lock().extract_if(.., |refund| refund.counter == *counter).collect()
     }
 
     pub(super) fn take_returns(&self) -> Vec<Operation> {

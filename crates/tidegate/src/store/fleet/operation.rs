@@ -8,7 +8,7 @@ use tidegate_core::{Adjustment, MAX_COUNT, Micros, Outcome, Rule, State};
 use super::CounterId;
 
 /// A counter, and the rule to apply to it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Counter {
     pub(crate) id: CounterId,
     pub(crate) rule: Arc<Rule>,
