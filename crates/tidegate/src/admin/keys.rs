@@ -1,11 +1,11 @@
 //! What one key has used, and starting it afresh.
 
-use std::{borrow::Cow, time::Duration};
+use std::time::Duration;
 
 use super::{Admin, ControlError};
 use crate::{
     plan::{Charge, CounterKey, all_counters},
-    snapshot::{BoundLimit, Effect, Role, Snapshot},
+    snapshot::{Allowance, BoundLimit, Effect, Role, Snapshot},
 };
 
 /// How much longer than its longest period a limit's counter can matter.
@@ -44,13 +44,10 @@ impl Admin<'_> {
         let banned_for = controls.banned_until.map(|until| Duration::from_micros(until - now));
         let mut usage = KeyUsage { banned_for, ..KeyUsage::default() };
 
-        let by_override = key.by_override.and_then(|at| spec.overrides.get(at));
-        let mut binding =
-            by_override.map_or(Some(0), |by| by.tier).map(|tier| limit.tiers[tier].clone());
-        if let Some((numbers, _)) = &controls.numbers {
-            binding = limit.overridden(numbers).unwrap_or(binding);
-        }
-        let Some(binding) = binding else {
+        let by_override = key.by_override.filter(|&at| at < spec.overrides.len());
+        let allowance = limit.operators_allowance(&controls);
+        let Allowance::Limited(binding) = allowance.unwrap_or(limit.policys_allowance(by_override))
+        else {
             return Ok(KeyUsage { allowance: "unlimited".into(), ..usage });
         };
         usage.allowance = spec.allowance(&binding.tier);
@@ -58,7 +55,7 @@ impl Admin<'_> {
             return Ok(usage);
         }
 
-        let own = Charge::new(Cow::Borrowed(&binding), limit.store_key(&key.bytes), 0);
+        let own = Charge::new(binding.clone(), limit.store_key(&key.bytes), 0);
         for outcome in node.store.peek(own.for_store()).await? {
             usage.used += outcome.used();
             usage.reset_after = usage.reset_after.max(Duration::from_micros(outcome.reset_after()));

@@ -6,7 +6,7 @@ use super::{Admin, ControlError};
 use crate::{
     Request,
     plan::{CounterKey, Keying, key_of},
-    policy::attributes::{Attributes, Derivation, Read, View, one_view},
+    policy::attributes::{Attributes, Derivation, Read, View, Views},
     request::Source,
     snapshot::Snapshot,
 };
@@ -78,7 +78,7 @@ fn key_by_address(
         return None;
     }
     let keying = Keying::ByAddress(Some(attributes.client_address(given)?));
-    let (given, mut views) = (given.clone().only(&limit.name), one_view());
+    let (given, mut views) = (given.clone().only(&limit.name), Views::default());
     attributes.resolve(&given, now, &mut views).ok()?;
     for read in limit.key.iter().filter(|read| attributes.of(read).may_be_rejected) {
         views[0].reject(read);
@@ -96,7 +96,7 @@ fn named_key(
     let (limit, attributes) =
         (&snapshot.policy.limits[position as usize], &snapshot.policy.attributes);
     let (request, mut views) =
-        (Request::from_iter(given.attributes()).only(&limit.name), one_view());
+        (Request::from_iter(given.attributes()).only(&limit.name), Views::default());
     attributes
         .resolve(&request, now, &mut views)
         .map_err(|error| ControlError::Invalid(error.to_string()))?;

@@ -60,11 +60,7 @@ impl Admission<'_> {
                 .map(|pass| self.passes.push(pass))
                 .err()
         };
-        let refusal = |wait| Answer {
-            outcome: Outcome::closed_for(wait),
-            location: Location::Memory,
-            time: now,
-        };
+        let refusal = |wait| Answer::new(Outcome::closed_for(wait), Location::Memory, now);
         self.entries[at].answer = open_for.map(refusal);
     }
 

@@ -207,6 +207,7 @@ impl Entry {
 
     fn after_debt(&mut self, Answer { outcome: after, .. }: Answer) {
         let Some(answer) = &mut self.answer else { return };
+        answer.is_guess = false;
         let needs_several = self.charge.cost > 1 || self.charge.holdback.reserved > 0;
         answer.outcome = match answer.outcome.retry() {
             None => after,

@@ -47,7 +47,8 @@ impl Admission<'_> {
 
     /// `None` if the entry has no part in the answer, as a closed breaker and a key that is not banned have none.
     fn outcome_for_client(&self, entry: &Entry) -> Option<Outcome> {
-        let (outcome, limit) = (entry.answer?.outcome, &entry.charge.binding.limit);
+        let outcome = entry.answer.filter(|answer| answer.is_for_client())?.outcome;
+        let limit = &entry.charge.binding.limit;
         match entry.role() {
             Role::Ban if outcome.fits() => None,
             // A banned client is told the limit's own numbers, with nothing remaining.

@@ -2,7 +2,13 @@
 
 use tidegate_core::Micros;
 
-use crate::{controller::Feedback, ledger::Hold, plan::Charge, snapshot::Role, store::Answer};
+use crate::{
+    controller::Feedback,
+    ledger::Hold,
+    plan::Charge,
+    snapshot::{LimitState, Role},
+    store::Answer,
+};
 
 /// A limit in `quota_mode`, as one descriptor reached it. All its counters must have room.
 pub(super) type Alternative = (u32, u16);
@@ -78,13 +84,17 @@ impl Entry {
     }
 }
 
+/// The entries of each limit.
+pub(super) fn by_limit(entries: &[Entry]) -> impl Iterator<Item = (&LimitState, &[Entry])> {
+    let groups = entries.chunk_by(|one, next| one.charge.position() == next.charge.position());
+    groups.map(|entries| (&*entries[0].charge.binding.limit, entries))
+}
+
 /// One for each limit whose `adapt` measures the requests themselves.
 pub(super) fn adapt_feedback(entries: &[Entry]) -> Vec<Feedback> {
-    let limits = entries.chunk_by(|one, next| one.charge.position() == next.charge.position());
-    let feedback = |entries: &[Entry]| {
-        let limit = &entries[0].charge.binding.limit;
+    let feedback = |(limit, _): (&LimitState, _)| {
         let thresholds = limit.spec.adapt.as_ref()?.thresholds;
         thresholds.need_endings().then(|| Feedback::adapt(&limit.controllers, thresholds))
     };
-    limits.filter_map(feedback).collect()
+    by_limit(entries).filter_map(feedback).collect()
 }

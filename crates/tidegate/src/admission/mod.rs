@@ -35,6 +35,8 @@ pub(crate) use entry::Entry;
 #[derive(Clone, Copy)]
 pub(crate) struct Options {
     pub(crate) access: Access,
+    /// There is no time to ask the fleet, so `on_store_error` decides.
+    pub(crate) is_offline: bool,
     pub(crate) reporting: Reporting,
     /// The caller wants a ticket in any case, to give the real cost with.
     pub(crate) settles: bool,
@@ -152,7 +154,7 @@ impl<'q> Admission<'q> {
             phase: if waits_first { Phase::Rates } else { Phase::Everything },
             end: None,
             tasks: VecDeque::new(),
-            summary: Summary::at(now),
+            summary: Summary { is_peek: options.access == Access::Peek, ..Summary::at(now) },
             arrival: if has_permits { queues.arrive() } else { 0 },
             permits_since: now,
             waiter: None,
@@ -176,11 +178,13 @@ impl<'q> Admission<'q> {
     }
 
     /// The counters that the current command is about.
-    pub(crate) fn asked(&self) -> SmallVec<[store::Charge<'_>; 2]> {
+    pub(crate) fn asked<'a>(&'a self) -> SmallVec<[store::Charge<'a>; 2]> {
         let entries = self.asked.iter().map(|&at| &self.entries[at]);
-        entries
-            .map(|entry| store::Charge { is_offline: entry.is_offline, ..entry.charge.for_store() })
-            .collect()
+        let charge = |entry: &'a Entry| store::Charge {
+            is_offline: self.options.is_offline || entry.is_offline,
+            ..entry.charge.for_store()
+        };
+        entries.map(charge).collect()
     }
 
     /// The request's place in a queue for a permit.
@@ -194,7 +198,7 @@ impl<'q> Admission<'q> {
     }
 
     fn is_peek(&self) -> bool {
-        self.options.access == Access::Peek
+        self.summary.is_peek
     }
 
     fn priority(&self, entry: &Entry) -> Priority {

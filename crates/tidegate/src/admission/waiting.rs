@@ -3,8 +3,12 @@
 use smallvec::SmallVec;
 use tidegate_core::{Micros, Retry};
 
-use super::{Admission, Command, End, Entry, Phase, State};
-use crate::{queues::WaitQueues, snapshot::Snapshot, tally::Metric};
+use super::{Admission, Command, End, Entry, Phase, State, entry::by_limit};
+use crate::{
+    queues::WaitQueues,
+    snapshot::{Allowance, Snapshot},
+    tally::Metric,
+};
 
 /// A permit that a request lacks, and may wait for.
 #[derive(Clone, Copy)]
@@ -44,13 +48,10 @@ impl Admission<'_> {
             // The breakers are asked again with the permits, and a probe must not be held meanwhile.
             self.passes.clear();
         }
-        let delaying = self.entries.iter().filter(|entry| entry.delay() > 0);
-        for entries in delaying
-            .collect::<SmallVec<[_; 2]>>()
-            .chunk_by(|a, b| a.charge.position() == b.charge.position())
-        {
-            self.waiting
-                .push(entries[0].charge.binding.limit.tally.span(Metric::Queued, Metric::Unqueued));
+        for (limit, entries) in by_limit(&self.entries) {
+            if entries.iter().any(|entry| entry.delay() > 0) {
+                self.waiting.push(limit.tally.span(Metric::Queued, Metric::Unqueued));
+            }
         }
         self.state = State::AwaitingTurn;
         let turn = now.saturating_add(delay);
@@ -133,16 +134,11 @@ impl Admission<'_> {
             let limit = snapshot.limit(charge.position());
             charge.is_shadow = limit.state.is_shadow(now);
             charge.holdback.reduction = 0;
-            let numbers = limit
-                .state
-                .controls
-                .of_digest(&charge.key.digest, now)
-                .and_then(|controls| controls.numbers);
-            match numbers.map(|(numbers, _)| limit.overridden(&numbers)) {
-                Some(Ok(Some(overridden))) => *charge = charge.under(overridden),
-                // An operator has made the key unlimited.
-                Some(Ok(None)) => return false,
-                _ => {}
+            let controls = limit.state.controls.of_digest(&charge.key.digest, now);
+            match controls.and_then(|controls| limit.operators_allowance(&controls)) {
+                Some(Allowance::Limited(binding)) => *charge = charge.under(binding.into_owned()),
+                Some(Allowance::Unlimited) => return false,
+                None => {}
             }
             true
         });

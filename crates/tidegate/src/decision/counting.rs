@@ -27,9 +27,12 @@ pub struct LimitPart {
 }
 
 impl Decision {
-    /// Adds it to its limits' metrics. A refusal counts only for the limits that refused.
+    /// Adds it to its limits' metrics, unless it is a peek. A refusal counts only for the limits that refused.
     #[inline]
     pub(crate) fn count(&self) {
+        if self.summary.is_peek {
+            return;
+        }
         let tally = |limit| &self.snapshot.limit(limit).state.tally;
         if let Some(limit) = self.denying_limit() {
             tally(limit).note(Metric::Refused);

@@ -56,6 +56,7 @@ pub(crate) struct Summary {
     pub(crate) has_had_turn: bool,
     /// It had a turn, later than its caller could wait.
     pub(crate) is_too_late: bool,
+    pub(crate) is_peek: bool,
     /// It is a peek, and the real request would wait in a queue for a permit.
     pub(crate) would_queue: bool,
     pub(crate) store_failed: bool,
@@ -115,10 +116,7 @@ impl Decision {
 
     #[inline]
     pub(crate) fn binding_of<'a>(&'a self, result: &'a LimitResult) -> &'a Binding {
-        result
-            .binding
-            .as_ref()
-            .unwrap_or_else(|| &self.snapshot.limit(result.limit).tiers[result.tier as usize])
+        self.results.binding_of(result, &self.snapshot)
     }
 
     #[inline]

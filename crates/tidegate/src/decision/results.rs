@@ -6,7 +6,7 @@ use tidegate_core::Outcome;
 
 use crate::{
     plan::Charge,
-    snapshot::{Binding, Role},
+    snapshot::{Binding, Role, Snapshot},
 };
 
 const MAX_SPARE_LISTS: usize = 256;
@@ -19,15 +19,14 @@ thread_local! {
 }
 
 /// One limit's answer. A limit that charged several counters answers once, at its worst.
+#[derive(Clone, Copy)]
 pub(crate) struct LimitResult {
     pub(crate) outcome: Outcome,
-    /// Set for a throttle or an operator's override. Any other binding is the snapshot's for this limit and tier.
-    pub(super) binding: Option<Arc<Binding>>,
     /// Tells the limit's keys apart.
     pub(super) owner: u64,
     pub(super) cost: u64,
     pub(crate) limit: u32,
-    pub(super) tier: u32,
+    numbers: NumbersFrom,
     /// In an Envoy call, the first descriptor to reach this counter.
     pub(crate) descriptor: u16,
     /// It is in `quota_mode` and has no room, and another such limit answers for it.
@@ -38,29 +37,17 @@ pub(crate) struct LimitResult {
     is_own: bool,
 }
 
-impl LimitResult {
-    #[inline(always)]
-    fn new(charge: &Charge<'_>, mut outcome: Outcome) -> Self {
-        let binding = &**charge.binding;
-        if !charge.holdback.is_nothing() {
-            outcome = without_holdback(charge, outcome);
-        }
-        let is_own = matches!(binding.role, Role::Own | Role::Throttle(_));
-        let is_special = binding.numbers.is_some() || matches!(binding.role, Role::Throttle(_));
-        Self {
-            outcome,
-            binding: is_special.then(|| Arc::clone(&charge.binding)),
-            owner: charge.owner,
-            cost: charge.cost,
-            limit: binding.limit.position,
-            tier: binding.tier_index,
-            descriptor: charge.descriptor,
-            is_set_aside: false,
-            has_queued: false,
-            is_own,
-        }
-    }
+/// Where to find the binding that gave a result its numbers.
+#[derive(Clone, Copy)]
+enum NumbersFrom {
+    /// In the snapshot, at this tier of the limit.
+    Tier(u32),
+    /// At this position of [`Results::kept`].
+    Override(u32),
+    Throttle(u32),
+}
 
+impl LimitResult {
     /// The greatest decides.
     #[inline]
     pub(crate) fn severity(&self) -> impl Ord + use<> {
@@ -75,10 +62,8 @@ impl LimitResult {
     }
 
     /// Takes in another counter of the same limit.
-    #[cold]
     fn merge(&mut self, other: Self) {
-        let is_throttled =
-            self.binding.as_ref().is_some_and(|binding| matches!(binding.role, Role::Throttle(_)));
+        let is_throttled = matches!(self.numbers, NumbersFrom::Throttle(_));
         let capacity = self.outcome.capacity().min(other.outcome.capacity());
         let badness = |result: &Self| {
             (result.outcome.retry(), Reverse(result.outcome.remaining()), result.outcome.delay())
@@ -87,7 +72,7 @@ impl LimitResult {
             (self.outcome, self.owner) = (other.outcome, other.owner);
             // A throttle's binding gives the rate in force, and a ban has no numbers of its own to give.
             if !is_throttled && other.is_own {
-                (self.tier, self.binding) = (other.tier, other.binding);
+                self.numbers = other.numbers;
             }
         }
         if is_throttled {
@@ -98,7 +83,6 @@ impl LimitResult {
 }
 
 /// What is held back from a request is not among what remains for it.
-#[cold]
 fn without_holdback(charge: &Charge<'_>, outcome: Outcome) -> Outcome {
     let whole = &charge.binding.rule.whole;
     let most = outcome.capacity() + whole.most_at_once() - whole.capacity();
@@ -112,21 +96,54 @@ fn without_holdback(charge: &Charge<'_>, outcome: Outcome) -> Outcome {
 pub(crate) struct Results {
     list: Vec<LimitResult>,
     enforced: usize,
+    /// The bindings of throttles and of operators' overrides, which the snapshot does not list.
+    kept: Vec<Arc<Binding>>,
 }
 
 impl Results {
     /// The counters of one limit and descriptor must be added one after another.
     #[inline(always)]
     pub(crate) fn add(&mut self, charge: &Charge<'_>, outcome: Outcome) -> &mut LimitResult {
-        self.list.push(LimitResult::new(charge, outcome));
-        let newest = self.list.len() - 1;
-        let follows_same_limit =
-            self.list[..newest].last().is_some_and(|last| last.limit == charge.position());
-        if charge.is_shadow || newest > self.enforced || follows_same_limit {
+        let (binding, limit, newest) = (&**charge.binding, charge.position(), self.list.len());
+        let is_usual = binding.role == Role::Own
+            && binding.numbers.is_none()
+            && charge.holdback.is_nothing()
+            && !charge.is_shadow
+            && newest == self.enforced
+            && self.list.last().is_none_or(|last| last.limit != limit);
+        self.list.push(LimitResult {
+            outcome,
+            owner: charge.owner,
+            cost: charge.cost,
+            limit,
+            numbers: NumbersFrom::Tier(binding.tier_index),
+            descriptor: charge.descriptor,
+            is_set_aside: false,
+            has_queued: false,
+            is_own: true,
+        });
+        if !is_usual {
+            self.correct_newest(charge);
             return self.place_newest(charge.is_shadow);
         }
         self.enforced += 1;
         &mut self.list[newest]
+    }
+
+    #[cold]
+    fn correct_newest(&mut self, charge: &Charge<'_>) {
+        let Some(result) = self.list.last_mut() else { return };
+        if !charge.holdback.is_nothing() {
+            result.outcome = without_holdback(charge, result.outcome);
+        }
+        let is_throttle = matches!(charge.binding.role, Role::Throttle(_));
+        result.is_own = is_throttle || charge.binding.role == Role::Own;
+        if is_throttle || charge.binding.numbers.is_some() {
+            let at = self.kept.len() as u32;
+            result.numbers =
+                if is_throttle { NumbersFrom::Throttle(at) } else { NumbersFrom::Override(at) };
+            self.kept.push(Arc::clone(&charge.binding));
+        }
     }
 
     /// Moves the newest result to the end of its group, or merges it with the one that is there.
@@ -155,6 +172,19 @@ impl Results {
         &self.list[self.enforced..]
     }
 
+    /// The binding that gave one of these results its numbers.
+    #[inline]
+    pub(super) fn binding_of<'a>(
+        &'a self,
+        result: &LimitResult,
+        snapshot: &'a Snapshot,
+    ) -> &'a Binding {
+        match result.numbers {
+            NumbersFrom::Tier(tier) => &snapshot.limit(result.limit).tiers[tier as usize],
+            NumbersFrom::Override(at) | NumbersFrom::Throttle(at) => &self.kept[at as usize],
+        }
+    }
+
     pub(crate) fn all(&self) -> &[LimitResult] {
         &self.list
     }
@@ -164,7 +194,7 @@ impl Default for Results {
     #[inline]
     fn default() -> Self {
         let spare = SPARE_LISTS.try_with(|spares| spares.borrow_mut().pop());
-        Self { list: spare.ok().flatten().unwrap_or_default(), enforced: 0 }
+        Self { list: spare.ok().flatten().unwrap_or_default(), enforced: 0, kept: Vec::new() }
     }
 }
 

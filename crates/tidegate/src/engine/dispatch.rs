@@ -1,9 +1,10 @@
 //! From a request to a pending decision. A plan runs in one of two ways: directly, if it has only plain
-//! rates in this process, and otherwise through the driver.
+//! rates that this node can decide by itself, and otherwise through the driver.
 
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use arc_swap::Guard;
+use smallvec::SmallVec;
 use tidegate_core::Micros;
 
 use super::{Engine, Pending, driver::Driver};
@@ -11,7 +12,7 @@ use crate::{
     Decision, RequestError,
     admission::{Entry, Options},
     decision::{Results, Summary},
-    plan::{Denial, Plan, Standing},
+    plan::{Charge, Denial, Plan, Standing},
     request::{Reporting, Source},
     snapshot::Snapshot,
     store::Access,
@@ -36,11 +37,10 @@ impl Started {
         match self {
             Self::Running(pending) => pending,
             Self::Decided(results, denial) => {
-                let decision =
-                    Decision::new(snapshot, results, Summary { denial, ..Summary::at(now) }, None);
-                if options.access != Access::Peek {
-                    decision.count();
-                }
+                let is_peek = options.access == Access::Peek;
+                let summary = Summary { denial, is_peek, ..Summary::at(now) };
+                let decision = Decision::new(snapshot, results, summary, None);
+                decision.count();
                 Pending::ready(decision)
             }
         }
@@ -53,6 +53,7 @@ impl Options {
     pub(crate) fn of(source: &impl Source) -> Self {
         Self {
             access: Access::Write,
+            is_offline: false,
             reporting: source.reporting(),
             settles: source.settles(),
             may_queue: true,
@@ -102,22 +103,49 @@ impl Engine {
             return Started::Decided(Results::default(), plan.denial);
         }
         let cares_about_delay = options.waits_for_turn || options.timeout.is_some();
-        let needs_driver = plan.needs_admission
+        let is_plain = !(plan.needs_admission
             || options.settles
             || options.access == Access::Peek
-            || snapshot.nodes.is_some() && !plan.charges.is_empty()
-            || cares_about_delay && plan.may_delay();
-        if needs_driver {
-            return self.run_through_driver(plan, snapshot, options, now);
+            || options.is_offline
+            || cares_about_delay && plan.may_delay());
+        if is_plain && (snapshot.nodes.is_none() || plan.charges.is_empty()) {
+            return Started::Decided(self.charge_in_memory(plan, now), None);
         }
+        if is_plain && let Some(results) = self.charge_without_call(plan) {
+            return Started::Decided(results, None);
+        }
+        self.run_through_driver(plan, snapshot, options, now)
+    }
 
+    #[inline(always)]
+    fn charge_in_memory(&self, plan: &Plan<'_>, now: Micros) -> Results {
         let mut results = Results::default();
         let charges = &plan.charges[..];
         let in_memory = charges.iter().map(|charge| charge.for_store().in_memory());
-        self.node.store.memory.decide_all(in_memory, now, true, |nth, outcome| {
-            results.add(&charges[nth], outcome);
-        });
-        Started::Decided(results, None)
+        self.node.store.memory.decide_all(
+            in_memory,
+            now,
+            true,
+            #[inline(always)]
+            |nth, outcome| {
+                results.add(&charges[nth], outcome);
+            },
+        );
+        results
+    }
+
+    /// `None` unless leases, counters that are known to be exhausted and this node's own counters settle it.
+    #[inline(never)]
+    fn charge_without_call(&self, plan: &Plan<'_>) -> Option<Results> {
+        let charges: SmallVec<[_; 2]> = plan.charges.iter().map(Charge::for_store).collect();
+        let charged = self.node.store.charge_without_call(&charges)?;
+        let mut results = Results::default();
+        for (charge, answer) in plan.charges.iter().zip(&charged.answers) {
+            if let Some(answer) = answer.as_ref().filter(|answer| answer.is_for_client()) {
+                results.add(charge, answer.outcome);
+            }
+        }
+        Some(results)
     }
 
     #[inline(never)]

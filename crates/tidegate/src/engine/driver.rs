@@ -90,9 +90,7 @@ impl Driver {
         let Conclusion { results, summary, ticket } = admission.conclude(now);
         let ticket = ticket.map(|(holdings, starts)| Ticket::new(node.clone(), holdings, starts));
         let decision = Decision::new(Guard::from_inner(snapshot), results, summary, ticket);
-        if access != Access::Peek {
-            decision.count();
-        }
+        decision.count();
         decision
     }
 }

@@ -69,6 +69,7 @@ impl<'a> Call<'a> {
     fn options(&self) -> Options {
         Options {
             access: Access::Write,
+            is_offline: false,
             reporting: Reporting::Never,
             settles: false,
             may_queue: false,
@@ -140,8 +141,7 @@ impl Engine {
         let decision = match in_time.await {
             Some(decision) => decision,
             None => {
-                let at_once =
-                    Options { access: Access::Offline, timeout: Some(0), ..call.options() };
+                let at_once = Options { is_offline: true, timeout: Some(0), ..call.options() };
                 let slow = std::mem::replace(&mut submitted, self.submit_call(call, at_once)?);
                 let decision = (&mut submitted.pending).await;
                 slow.pending.supersede(decision.is_allowed());

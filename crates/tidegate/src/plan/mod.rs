@@ -15,7 +15,7 @@ use tidegate_core::Micros;
 use crate::{
     Policy, RequestError,
     policy::{
-        attributes::{View, one_view},
+        attributes::{View, Views},
         limit::Cost,
     },
     request::Source,
@@ -125,7 +125,7 @@ impl<'a> Plan<'a> {
         now: Micros,
         look: impl FnOnce(&[View<'_>], &Self) -> T,
     ) -> Result<T, RequestError> {
-        let (mut views, mut plan) = (one_view(), Self { is_traced: true, ..Self::default() });
+        let (mut views, mut plan) = (Views::default(), Self { is_traced: true, ..Self::default() });
         snapshot.policy.attributes.resolve(source, now, &mut views)?;
         Planner { snapshot, source, views: &views, now, plan: &mut plan }.request(None)?;
         plan.finish(&snapshot.policy)?;
@@ -142,7 +142,7 @@ impl<'a> Plan<'a> {
         instead: Option<Charge<'a>>,
         now: Micros,
     ) -> Result<(), RequestError> {
-        let mut views = one_view();
+        let mut views = Views::default();
         snapshot.policy.attributes.resolve(source, now, &mut views)?;
         Planner { snapshot, source, views: &views, now, plan: self }.request(instead)
     }

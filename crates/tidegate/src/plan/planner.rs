@@ -1,6 +1,6 @@
 //! Takes a request through the policy, limit by limit.
 
-use std::{borrow::Cow, sync::Arc};
+use std::sync::atomic::Ordering::Relaxed;
 
 use tidegate_core::Micros;
 
@@ -18,7 +18,8 @@ use crate::{
         spec::OnMissing,
     },
     request::{Reporting, Source, parse_cost},
-    snapshot::{Binding, BoundLimit, KeyControls, Snapshot},
+    snapshot::{Allowance, BoundLimit, Snapshot},
+    store::Holdback,
 };
 
 pub(super) struct Planner<'a, 'r, 'v, S> {
@@ -28,14 +29,6 @@ pub(super) struct Planner<'a, 'r, 'v, S> {
     pub(super) views: &'r [View<'v>],
     pub(super) now: Micros,
     pub(super) plan: &'r mut Plan<'a>,
-}
-
-/// The numbers that a key gets.
-struct Allowance<'a> {
-    /// `None` if it is unlimited.
-    binding: Option<Cow<'a, Arc<Binding>>>,
-    /// The position of the policy's override that gives them.
-    by_override: Option<usize>,
 }
 
 impl<'a, S: Source> Planner<'a, '_, '_, S> {
@@ -140,15 +133,20 @@ impl<'a, S: Source> Planner<'a, '_, '_, S> {
         let has_counter = absent.is_none() || spec.on_missing == OnMissing::Shared;
         let key = if absent.is_none() { &key.0[..] } else { &[] };
 
-        let by_override = first_override(spec, view);
-        let tier = by_override.map_or(Some(0), |at| spec.overrides[at].tier);
-        let mut allowance =
-            Allowance { binding: tier.map(|tier| Cow::Borrowed(&limit.tiers[tier])), by_override };
+        let mut by_override = first_override(spec, view);
+        let mut allowance = limit.policys_allowance(by_override);
         if has_counter && let Some(controls) = limit.state.controls.of_key(key, self.now) {
             if let Some(until) = controls.banned_until {
                 return Standing::Banned(until);
             }
-            self.apply_controls(limit, key, controls, &mut allowance);
+            if let Some(operators) = limit.operators_allowance(&controls) {
+                (allowance, by_override) = (operators, None);
+            }
+            if let Some((is_due, _)) = controls.reset
+                && is_due.load(Relaxed)
+            {
+                self.plan.resets.push((is_due, all_counters(limit, key)));
+            }
         }
 
         if limit.needs_admission
@@ -157,8 +155,8 @@ impl<'a, S: Source> Planner<'a, '_, '_, S> {
         {
             return Standing::Unreported;
         }
-        let Some(binding) = allowance.binding else {
-            return Standing::Unlimited(allowance.by_override);
+        let Allowance::Limited(binding) = allowance else {
+            return Standing::Unlimited(by_override);
         };
         if let Some(part) = absent
             && matches!(spec.on_missing, OnMissing::Address | OnMissing::Skip)
@@ -179,12 +177,9 @@ impl<'a, S: Source> Planner<'a, '_, '_, S> {
             return if is_shadow { Standing::BadCostInShadow } else { Standing::BadCost };
         };
 
-        let mut charge = Charge { is_shadow, ..Charge::new(binding, limit.store_key(key), cost) };
-        if let Some(reserve) = &spec.reserve
-            && !reserve.selects.holds_for_all(self.views)
-        {
-            charge.holdback.reserved = reserve.share as u32;
-        }
+        let (store_key, reserved) = (limit.store_key(key), self.share_reserved_for_others(spec));
+        let holdback = Holdback { reserved, reduction: 0 };
+        let charge = Charge { is_shadow, holdback, ..Charge::new(binding, store_key, cost) };
         let is_only_charge = !limit.needs_admission
             && !spec.counts_each_tier
             && self.plan.charges.len() == first_charge;
@@ -193,7 +188,16 @@ impl<'a, S: Source> Planner<'a, '_, '_, S> {
         } else {
             self.add_with_companions(limit, key, charge, first_charge);
         }
-        Standing::Applies(allowance.by_override)
+        Standing::Applies(by_override)
+    }
+
+    /// In millionths.
+    #[inline(always)]
+    fn share_reserved_for_others(&self, limit: &Limit) -> u32 {
+        match &limit.reserve {
+            Some(reserve) if !reserve.selects.holds_for_all(self.views) => reserve.share as u32,
+            _ => 0,
+        }
     }
 
     #[inline(never)]
@@ -208,26 +212,6 @@ impl<'a, S: Source> Planner<'a, '_, '_, S> {
         charge.with_companions(limit, key, |charge| {
             self.plan.push_or_tighten(first_charge, charge);
         });
-    }
-
-    #[cold]
-    fn apply_controls(
-        &mut self,
-        limit: &'a BoundLimit,
-        key: &[u8],
-        controls: KeyControls,
-        allowance: &mut Allowance<'a>,
-    ) {
-        if let Some((is_due, _)) = controls.reset
-            && is_due.load(std::sync::atomic::Ordering::Relaxed)
-        {
-            self.plan.resets.push((is_due, all_counters(limit, key)));
-        }
-        if let Some((numbers, _)) = controls.numbers
-            && let Ok(binding) = limit.overridden(&numbers)
-        {
-            *allowance = Allowance { binding: binding.map(Cow::Owned), by_override: None };
-        }
     }
 
     /// `None` if the attribute that holds it is not a number.

@@ -156,12 +156,10 @@ impl<'a, N: Into<Cow<'a, str>>, V: Into<Cow<'a, str>>> FromIterator<(N, V)> for 
 impl Source for Request<'_> {
     #[inline]
     fn values<'a>(&'a self, name: &str) -> impl DoubleEndedIterator<Item = Cow<'a, str>> {
-        let named = self.attributes().filter(move |(given, _)| {
-            // Most names differ in one of these, which saves a call to compare them.
-            given.len() == name.len()
-                && given.as_bytes().first() == name.as_bytes().first()
-                && *given == name
-        });
+        let named = self.attributes().filter(
+            #[inline(always)]
+            move |(given, _)| is_same_name(given, name),
+        );
         named.map(|(_, value)| Cow::Borrowed(value))
     }
 
@@ -184,6 +182,12 @@ impl Source for Request<'_> {
     fn only(&self) -> Option<&str> {
         self.only
     }
+}
+
+/// Names are short, and most differ at once, so this loop is quicker than the call that `==` makes.
+#[inline(always)]
+fn is_same_name(one: &str, other: &str) -> bool {
+    one.len() == other.len() && one.bytes().zip(other.bytes()).all(|(one, other)| one == other)
 }
 
 /// Reads a cost: a whole number such as `12` or `12.0`. One too large to hold becomes the largest,

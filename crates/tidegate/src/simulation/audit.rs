@@ -18,6 +18,8 @@ pub(super) struct Order {
     pub(super) is_work: bool,
     pub(super) is_metered: bool,
     pub(super) has_team: bool,
+    /// Without this, a request that meets only plain rates is charged directly.
+    pub(super) settles: bool,
 }
 
 impl Order {
@@ -30,7 +32,8 @@ impl Order {
             ("metered", flag(self.is_metered)),
             ("team", flag(self.has_team)),
         ];
-        Request::from_iter(attributes).cost(self.cost).settle()
+        let request = Request::from_iter(attributes).cost(self.cost);
+        if self.settles { request.settle() } else { request }
     }
 
     fn metered(&self, cost: u64) -> i64 {

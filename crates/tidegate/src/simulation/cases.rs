@@ -1,6 +1,11 @@
 //! Orders of events that are too rare, or too slight in their effect, for the random runs to be relied on.
 
-use std::{pin::pin, sync::Arc, task::Poll};
+use std::{
+    pin::{Pin, pin},
+    sync::Arc,
+    task::Poll,
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use pollster::block_on;
@@ -10,22 +15,40 @@ use super::{
     store::{Fate, Link, Server},
 };
 use crate::{
-    Call, Descriptor, Ending, Engine, ManualClock, Request, TicketError, store::fleet::Fleet,
+    Call, Decision, Descriptor, Ending, Engine, ManualClock, Pending, Request, TicketError,
+    store::fleet::Fleet,
 };
 
 fn node(server: &Arc<Mutex<Server>>, id: &str, policy: &str) -> (Engine, Arc<Link>) {
-    let clock = ManualClock::default();
+    node_on(&ManualClock::default(), server, id, policy)
+}
+
+fn node_on(
+    clock: &ManualClock,
+    server: &Arc<Mutex<Server>>,
+    id: &str,
+    policy: &str,
+) -> (Engine, Arc<Link>) {
     server.lock().nodes = 1;
-    let link = Link::new(server, (&clock).into(), id.into(), false);
+    let link = Link::new(server, clock.into(), id.into(), false);
     let shared = link.clone();
-    let builder = Engine::builder(policy.parse().unwrap()).clock(&clock);
-    (
-        builder
-            .fleet(Box::new(|clock| Ok(Fleet::join(shared, clock.clone(), true))))
-            .build()
-            .unwrap(),
-        link,
-    )
+    let builder = Engine::builder(policy.parse().unwrap()).clock(clock);
+    let builder = builder.fleet(Box::new(|clock| Ok(Fleet::join(shared, clock.clone(), true))));
+    (builder.build().unwrap(), link)
+}
+
+fn is_allowed(engine: &Engine, request: &Request<'_>) -> bool {
+    engine.check(request).unwrap().is_allowed()
+}
+
+/// Answers every call that the request makes from here on.
+fn answered(mut pending: Pending, link: &Link) -> Decision {
+    loop {
+        if let Poll::Ready(decision) = poll(Pin::new(&mut pending)) {
+            return decision;
+        }
+        assert!(link.deliver(Fate::Answered), "the request waits for nothing");
+    }
 }
 
 fn used(engine: &Engine, limit: &str) -> u64 {
@@ -69,4 +92,57 @@ fn a_call_that_was_allowed_without_the_store_is_charged_once_everywhere() {
         let _ = poll(task.as_mut());
     }
     assert_eq!([used(&engine, "shared"), used(&engine, "local")], [1, 1]);
+}
+
+#[test]
+fn a_local_counter_that_refills_during_a_call_lets_nothing_in_uncharged() {
+    let (clock, server) = (ManualClock::default(), Arc::default());
+    let policy = "limits:
+      - {name: shared, rate: 100/day}
+      - {name: leased, rate: 1000/s, sync: lease}
+      - {name: local, rate: 1/min, burst: 2, sync: local, cost: 1}";
+    let (engine, link) = node_on(&clock, &server, "a", policy);
+    assert!(is_allowed(&engine, &Request::new()) && is_allowed(&engine, &Request::new()));
+
+    // The lease is too small for this cost, so the request first gives it back.
+    server.lock().is_slow = true;
+    let pending = engine.submit(&Request::new().cost(5).settle()).unwrap();
+    clock.advance(Duration::from_secs(60));
+    let decision = answered(pending, &link);
+    server.lock().is_slow = false;
+    assert_eq!((decision.status(), used(&engine, "shared")), (429, 2));
+}
+
+#[test]
+fn a_request_whose_reply_was_lost_is_not_charged_again_on_its_next_try() {
+    let server = Arc::default();
+    let policy = "limits:
+      - {name: shared, rate: 100/day}
+      - {name: first, rate: 2/day, quota_mode: true, cost: 2}
+      - {name: second, rate: 9/day, quota_mode: true}";
+    let (engine, link) = node(&server, "a", policy);
+    // Among two nodes, this one's share of `first` is too small, so the request is tried again without it.
+    server.lock().nodes = 2;
+    engine.reload(policy.parse().unwrap()).unwrap();
+    server.lock().is_slow = true;
+    let pending = engine.submit(&Request::new()).unwrap();
+    assert!(link.deliver(Fate::Unanswered) && answered(pending, &link).is_allowed());
+    server.lock().is_slow = false;
+    assert_eq!(used(&engine, "shared"), 1);
+}
+
+#[test]
+fn a_request_that_makes_no_call_leaves_the_refresh_of_a_counter_to_the_next() {
+    let (clock, server) = (ManualClock::default(), Arc::default());
+    let policy = "limits: [{name: old, rate: 1/day}, {name: new, key: user, rate: 1/day}]";
+    let [(engine, _), (other, _)] = ["a", "b"].map(|id| node_on(&clock, &server, id, policy));
+    let ann = Request::new().with("user", "ann");
+    assert!(is_allowed(&engine, &Request::new()));
+    clock.advance(Duration::from_millis(950));
+    assert!(is_allowed(&engine, &ann.clone().only("new")));
+    let old = other.admin().keys_of(&Request::new().only("old")).unwrap().remove(0);
+    block_on(other.admin().reset(&old)).unwrap();
+
+    assert!(!is_allowed(&engine, &ann));
+    assert!(is_allowed(&engine, &Request::new()));
 }

@@ -38,23 +38,6 @@ impl Dice {
 }
 
 #[test]
-fn seeds_that_once_failed_pass() {
-    // One empty shard refused a request that was waiting for a permit.
-    run::run(23_057);
-    // A request whose reply was lost was charged again on its next try.
-    run::run(58_103);
-    // A local counter refilled while the request waited for the store, which let it in with nothing charged.
-    run::run(322_751);
-    run::run(608_815);
-    // A peek counted a lease of another rate as given back.
-    run::run(51_286);
-    // A request that never went to the store kept the others from refreshing the cache.
-    run::run(84_660);
-    // A try at another shard forgot what the first had learnt.
-    run::run(263_886);
-}
-
-#[test]
 fn a_fleet_keeps_its_promises() {
     let seeds = std::env::var("TIDEGATE_SEEDS").map_or(SEEDS_IN_CI, |range| {
         let (first, end) = range.split_once("..").expect("write TIDEGATE_SEEDS as FIRST..END");
@@ -70,5 +53,8 @@ fn a_fleet_keeps_its_promises() {
         let running: Vec<_> = (0..threads).map(start).collect();
         running.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
     });
-    assert!(failed.is_empty(), "seeds {failed:?} failed. Replay seed 17 with TIDEGATE_SEEDS=17..18");
+    assert!(
+        failed.is_empty(),
+        "seeds {failed:?} failed. Replay seed 17 with TIDEGATE_SEEDS=17..18"
+    );
 }

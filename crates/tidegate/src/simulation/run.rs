@@ -215,6 +215,7 @@ impl Run {
             is_work: self.dice.one_in(2),
             is_metered: !is_absurd,
             has_team: self.dice.one_in(2),
+            settles: !self.dice.one_in(4),
         };
         let (engine, request) = (self.any_engine(), order.request());
         self.story.push(format!("{order:?}"));
@@ -228,7 +229,11 @@ impl Run {
         };
         if let Some(peeked) = peeked {
             let [of_peek, of_decision] = [&peeked, &decision].map(figures);
-assert_eq!(answer(&peeked), answer(&decision), "a peek differs: {of_peek}, and then {of_decision}");
+            assert_eq!(
+                answer(&peeked),
+                answer(&decision),
+                "a peek differs: {of_peek}, and then {of_decision}"
+            );
             assert!(
                 !peeked.would_queue() || has_estimates(&peeked),
                 "a peek foresees a wait, and the answer is {decision:?}"
@@ -260,7 +265,9 @@ assert_eq!(answer(&peeked), answer(&decision), "a peek differs: {of_peek}, and t
     fn on_decision(&mut self, order: Order, mut decision: Decision, submitted: Micros) {
         self.story.push(format!("  {decision:?} for {order:?}"));
         self.audit.decided(&order, &decision, submitted);
-        assert_eq!(decision.ticket().is_some(), decision.is_allowed());
+        if order.settles || order.is_work || !decision.is_allowed() {
+            assert_eq!(decision.ticket().is_some(), decision.is_allowed());
+        }
         self.running.extend(decision.take_ticket().map(|ticket| (order, Held::Ticket(ticket))));
     }
 

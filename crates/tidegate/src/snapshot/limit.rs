@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tidegate_core::{Quota, SECOND};
 
-use super::{Binding, LimitState, MAX_CONTROLS, Numbers, Role};
+use super::{Binding, KeyControls, LimitState, MAX_CONTROLS, Numbers, Role};
 use crate::{
     key::digest,
     policy::limit::{Kind, Tier},
@@ -16,12 +16,12 @@ use crate::{
     },
 };
 
-/// The numbers of an override do not suit the limit, as may happen after a reload.
-#[derive(Clone, Copy)]
-pub(crate) struct Unsuitable;
-
-/// An override's binding, or `None` if it says `unlimited`.
-type Overridden = Result<Option<Arc<Binding>>, Unsuitable>;
+/// What a limit gives one key.
+#[derive(Clone)]
+pub(crate) enum Allowance<'a> {
+    Limited(Cow<'a, Arc<Binding>>),
+    Unlimited,
+}
 
 pub(crate) struct BoundLimit {
     pub(crate) state: Arc<LimitState>,
@@ -32,7 +32,7 @@ pub(crate) struct BoundLimit {
     pub(crate) preflight: Option<Arc<Binding>>,
     /// [`Limit::needs_admission`](crate::policy::limit::Limit::needs_admission), which every request asks.
     pub(crate) needs_admission: bool,
-    overrides: Mutex<HashMap<Arc<Numbers>, Overridden>>,
+    overrides: Mutex<HashMap<Arc<Numbers>, Option<Allowance<'static>>>>,
     fingerprinter: Fingerprinter,
     of_no_key: Fingerprint,
     /// The fleet names counters by their digest, and a request that waits for a permit looks for an override by it.
@@ -91,16 +91,30 @@ impl BoundLimit {
         StoreKey { fingerprint, digest: if self.needs_digest { digest(key) } else { [0; 16] } }
     }
 
-    /// Binds an operator's override, once for each set of numbers.
-    pub(crate) fn overridden(&self, numbers: &Arc<Numbers>) -> Overridden {
+    /// What the policy gives a key that falls under the override at this position, or under none.
+    #[inline]
+    pub(crate) fn policys_allowance(&self, by_override: Option<usize>) -> Allowance<'_> {
+        match by_override.map_or(Some(0), |at| self.state.spec.overrides[at].tier) {
+            Some(tier) => Allowance::Limited(Cow::Borrowed(&self.tiers[tier])),
+            None => Allowance::Unlimited,
+        }
+    }
+
+    /// What an operator has given a key in place of that, if anything.
+    pub(crate) fn operators_allowance(&self, controls: &KeyControls) -> Option<Allowance<'static>> {
+        self.bind_override(&controls.numbers.as_ref()?.0)
+    }
+
+    /// Binds each set of numbers once. `None` if they do not suit the limit, as may happen after a reload.
+    fn bind_override(&self, numbers: &Arc<Numbers>) -> Option<Allowance<'static>> {
         let bind = || {
-            let Some(tier) = self.state.spec.tier_for(numbers).map_err(|_| Unsuitable)? else {
-                return Ok(None);
+            let Some(tier) = self.state.spec.tier_for(numbers).ok()? else {
+                return Some(Allowance::Unlimited);
             };
-            let binding = Binding::new(&self.state, Role::Own, &tier, self.tiers.len() as u32);
-            let mut binding = binding.map_err(|_| Unsuitable)?;
+            let mut binding =
+                Binding::new(&self.state, Role::Own, &tier, self.tiers.len() as u32).ok()?;
             binding.numbers = Some(numbers.clone());
-            Ok(Some(Arc::new(binding)))
+            Some(Allowance::Limited(Cow::Owned(Arc::new(binding))))
         };
         let mut overrides = self.overrides.lock();
         if overrides.len() > MAX_CONTROLS {
@@ -115,8 +129,8 @@ impl BoundLimit {
         index: u32,
         numbers: Option<&Arc<Numbers>>,
     ) -> Cow<'_, Arc<Binding>> {
-        match numbers.map(|numbers| self.overridden(numbers)) {
-            Some(Ok(Some(binding))) => Cow::Owned(binding),
+        match numbers.and_then(|numbers| self.bind_override(numbers)) {
+            Some(Allowance::Limited(binding)) => binding,
             _ => Cow::Borrowed(self.tiers.get(index as usize).unwrap_or(&self.tiers[0])),
         }
     }

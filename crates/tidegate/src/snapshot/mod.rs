@@ -20,7 +20,7 @@ pub(crate) use binding::{Binding, LimitState, Role};
 pub use controls::{Control, Effect};
 pub(crate) use controls::{Controls, KeyControls, MAX_CONTROLS, Numbers};
 pub(crate) use key_ids::KeyIds;
-pub(crate) use limit::BoundLimit;
+pub(crate) use limit::{Allowance, BoundLimit};
 
 /// What all of an engine's snapshots share.
 pub(crate) struct Environment {

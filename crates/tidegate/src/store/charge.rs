@@ -102,8 +102,6 @@ impl<'a> Charge<'a> {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Access {
     Write,
-    /// There is no time to ask the fleet, so `on_store_error` decides.
-    Offline,
     /// Answers as a write would, and changes nothing.
     Peek,
 }
@@ -122,6 +120,20 @@ pub(crate) struct Answer {
     pub(crate) location: Location,
     /// By the clock of the store that answered.
     pub(crate) time: Micros,
+    /// Another counter refused first, and this node knows nothing of this one. It is taken to be unused.
+    pub(crate) is_guess: bool,
+}
+
+impl Answer {
+    #[inline]
+    pub(crate) fn new(outcome: Outcome, location: Location, time: Micros) -> Self {
+        Self { outcome, location, time, is_guess: false }
+    }
+
+    /// A refusal is always passed on.
+    pub(crate) fn is_for_client(&self) -> bool {
+        !self.is_guess || !self.outcome.fits()
+    }
 }
 
 /// What the stores said to a list of charges.

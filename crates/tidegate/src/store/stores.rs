@@ -46,6 +46,11 @@ impl Store {
         charged
     }
 
+    /// As [`charge`](Self::charge) in a fleet, if that needs no call. Otherwise it charges nothing.
+    pub(crate) fn charge_without_call(&self, charges: &[Charge<'_>]) -> Option<Charged> {
+        Attempt::new(self, self.fleet.as_ref()?, charges, true, Access::Write).run_without_call()
+    }
+
     pub(super) fn charge_in_memory<'a>(
         &self,
         charges: impl ExactSizeIterator<Item = &'a Charge<'a>> + Clone,
@@ -54,8 +59,7 @@ impl Store {
         mut report: impl FnMut(usize, Answer),
     ) {
         let (charges, time) = (charges.map(Charge::in_memory), self.clock.now());
-        let report =
-            |nth, outcome| report(nth, Answer { outcome, location: Location::Memory, time });
+        let report = |nth, outcome| report(nth, Answer::new(outcome, Location::Memory, time));
         if access == Access::Peek {
             self.memory.peek_all(charges, time, may_charge, report);
         } else {
@@ -84,7 +88,7 @@ impl Store {
         } else {
             self.memory.adjust(key, rule, adjustment, time)
         };
-        Ok(Answer { outcome, location, time })
+        Ok(Answer::new(outcome, location, time))
     }
 
     /// As [`adjust`](Self::adjust), but if the fleet cannot be reached it is done when it can.

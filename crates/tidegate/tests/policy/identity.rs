@@ -127,3 +127,12 @@ fn text_in_latin_1_keeps_its_letters() {
         assert_eq!(names.map(status), [200, 200, 429], "{key}");
     }
 }
+
+crate::stores::on_every_store!(
+    the_client_is_the_rightmost_address_that_is_not_trusted,
+    at_forward_auth_the_gateways_own_entry_is_the_peer,
+    a_cdns_header_is_read_from_trusted_peers_only,
+    any_forwarding_header_gives_each_client_its_own_address,
+    a_built_in_or_defined_name_may_be_in_any_letter_case,
+    text_in_latin_1_keeps_its_letters,
+);

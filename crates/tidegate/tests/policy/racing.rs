@@ -57,8 +57,10 @@ fn overlapping_limits_are_charged_together_or_not_at_all() {
         .concat();
 
         assert_eq!(admitted.len(), 2_400, "{algorithm}");
-        let remaining =
-            |attribute| check(&[attribute], 0).limits().next().unwrap().1.remaining() as usize;
+        let remaining = |(name, number): (&str, usize)| {
+            let request = Request::new().with(name, number.to_string()).only(name).cost(0);
+            engine.check(&request).unwrap().remaining().unwrap() as usize
+        };
         for user in 0..7 {
             assert_eq!(
                 remaining(("user", user)) + admitted.iter().filter(|pair| pair.0 == user).count(),
@@ -105,3 +107,10 @@ fn a_shadow_limit_reports_what_it_would_have_refused() {
     assert!((0..5).all(|_| engine.check(&Request::new()).unwrap().limit().is_none()));
     assert_eq!(engine.stats().limits[0].shadow_refused, 3);
 }
+
+crate::stores::on_every_store!(
+    overlapping_limits_are_charged_together_or_not_at_all,
+    reloading_under_load_refills_nothing,
+    a_malformed_request_in_a_batch_charges_none_of_it,
+    a_shadow_limit_reports_what_it_would_have_refused,
+);

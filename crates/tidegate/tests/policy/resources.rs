@@ -93,3 +93,9 @@ fn traffic_cannot_be_given_twice() {
         assert!(error.to_string().contains(words), "{error}");
     }
 }
+
+crate::stores::on_every_store!(
+    each_request_has_one_owner,
+    no_setting_reaches_past_its_resource,
+    traffic_cannot_be_given_twice,
+);

@@ -42,3 +42,8 @@ fn the_policy_says_what_is_secret_and_the_default_is_safe() {
         );
     }
 }
+
+crate::stores::on_every_store!(
+    a_guess_at_a_key_cannot_be_checked_against_what_is_shown,
+    the_policy_says_what_is_secret_and_the_default_is_safe,
+);

@@ -111,7 +111,23 @@ fn a_look_up_shows_a_rate_that_is_warming_up() {
     }
 }
 
+#[test]
+fn a_refusal_gives_no_figure_that_is_not_true() {
+    let (engine, _) =
+        engine("limits: [{name: user, key: user, rate: 10/h}, {name: total, rate: 5/h}]");
+    let check = |request: Request<'_>| engine.check(&request).unwrap();
+    assert!(check(ann().cost(3)).is_allowed());
+    assert_eq!(check(ann().cost(11).only("user")).remaining(), Some(7));
+
+    let bob = || Request::new().with("user", "bob");
+    assert!(check(bob().only("user")).is_allowed() && check(ann().cost(2)).is_allowed());
+    let refused = check(bob());
+    assert_eq!(refused.limit(), Some("total"));
+    assert!(refused.limits().all(|(name, verdict)| name == "total" || verdict.remaining() == 9));
+}
+
 crate::stores::on_every_store!(
+    a_refusal_gives_no_figure_that_is_not_true,
     a_look_up_shows_a_rate_that_is_warming_up,
     a_peek_is_the_next_decision,
     a_peek_takes_neither_a_breakers_probe_nor_a_place_in_a_queue,

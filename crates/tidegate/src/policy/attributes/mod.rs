@@ -118,12 +118,46 @@ pub(crate) struct View<'a> {
     rejected: Vec<usize>,
 }
 
-pub(crate) type Views<'a> = SmallVec<[View<'a>; 1]>;
+/// Every reading of a request. A `SmallVec` would copy all of a view's room to make its first.
+#[derive(Default)]
+pub(crate) struct Views<'a> {
+    only: View<'a>,
+    /// Empty unless there is more than one.
+    several: Vec<View<'a>>,
+}
 
-/// Built where it stays, since pushing a view copies all its room.
-#[inline]
-pub(crate) fn one_view<'a>() -> Views<'a> {
-    Views::from_buf([View::default()])
+impl<'a> Views<'a> {
+    #[inline]
+    fn last_mut(&mut self) -> &mut View<'a> {
+        self.several.last_mut().unwrap_or(&mut self.only)
+    }
+
+    #[cold]
+    fn add(&mut self) {
+        if self.several.is_empty() {
+            self.several.push(std::mem::take(&mut self.only));
+        }
+        self.several.push(View::default());
+    }
+}
+
+impl<'a> std::ops::Deref for Views<'a> {
+    type Target = [View<'a>];
+
+    #[inline]
+    fn deref(&self) -> &Self::Target {
+        if self.several.is_empty() { std::slice::from_ref(&self.only) } else { &self.several }
+    }
+}
+
+impl std::ops::DerefMut for Views<'_> {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        if self.several.is_empty() {
+            std::slice::from_mut(&mut self.only)
+        } else {
+            &mut self.several
+        }
+    }
 }
 
 struct PathReading<'a> {

@@ -15,7 +15,7 @@ use super::{
 use crate::RequestError;
 
 impl Attributes {
-    /// Puts every reading of the request in `views`, the usual one first. It starts as [`one_view`](super::one_view).
+    /// Puts every reading of the request in `views`, the usual one first.
     #[inline]
     pub(crate) fn resolve<'a>(
         &'a self,
@@ -39,20 +39,20 @@ impl Attributes {
             } else {
                 None
             };
-            match (target, plain, views.last_mut()) {
-                (Some(target), None, _) => resolver.fill_each_reading(target, views)?,
-                (_, plain, Some(view)) => {
+            match target {
+                Some(target) if plain.is_none() => resolver.fill_each_reading(target, views)?,
+                _ => {
+                    let view = views.last_mut();
                     view.path = plain
                         .map(|path| PathReading { as_cased: path.into(), folded: path.into() });
                     resolver.fill(view)?;
                 }
-                (.., None) => {}
             }
             resolver.pass += 1;
             if resolver.pass == resolver.passes {
                 return Ok(());
             }
-            views.push(View::default());
+            views.add();
         }
     }
 }
@@ -112,10 +112,13 @@ impl<'a, S: Source> Resolver<'a, S> {
                 readings.into_iter().map(|reading| reading.into_owned().into()).collect()
             }
         };
-        for (at, as_cased) in (views.len() - 1..).zip(readings) {
-            views.resize_with(at + 1, View::default);
-            views[at].path = Some(PathReading { folded: fold_case(as_cased.clone()), as_cased });
-            self.fill(&mut views[at])?;
+        for (nth, as_cased) in readings.into_iter().enumerate() {
+            if nth > 0 {
+                views.add();
+            }
+            let view = views.last_mut();
+            view.path = Some(PathReading { folded: fold_case(as_cased.clone()), as_cased });
+            self.fill(view)?;
         }
         Ok(())
     }

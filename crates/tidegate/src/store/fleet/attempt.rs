@@ -81,8 +81,24 @@ impl<'a> Attempt<'a> {
         }
     }
 
+    /// Decides with this node's leases, cache and own counters. `None` if the shared store has to be asked,
+    /// and then nothing is charged.
+    pub(in crate::store) fn run_without_call(mut self) -> Option<Charged> {
+        self.consult_cache(0);
+        let is_decided = !self.needs_shared_store();
+        if is_decided {
+            self.advance_shards();
+            self.charge_memory();
+        }
+        if !self.result.is_admitted {
+            self.release_prepaid();
+        }
+        is_decided.then(|| self.conclude())
+    }
+
     pub(in crate::store) async fn run(mut self, is_superseded: impl Fn() -> bool) -> Charged {
         self.consult_cache(0);
+        self.advance_shards();
         if self.access == Access::Write && self.has_any_to_ask() {
             self.return_lapsed_leases().await;
         }
@@ -107,12 +123,26 @@ impl<'a> Attempt<'a> {
         if is_superseded() {
             self.skip_memory();
         }
-        self.ask_memory(!self.is_refused());
-        self.result.is_admitted = !self.is_refused();
+        self.charge_memory();
         if !self.result.is_admitted {
             self.give_back().await;
         }
         self.conclude()
+    }
+
+    /// The last step, after which the request's fate is known.
+    fn charge_memory(&mut self) {
+        self.ask_memory(!self.is_refused());
+        self.result.is_admitted = !self.is_refused();
+    }
+
+    /// Has the next request begin at the next shard.
+    fn advance_shards(&self) {
+        for (_, rule) in self.shared_rules() {
+            if rule.shards.len() > 1 && self.access == Access::Write {
+                rule.next_shard.fetch_add(1, Relaxed);
+            }
+        }
     }
 
     fn shared_rules(&self) -> impl Iterator<Item = (usize, &'a SharedRule)> + use<'a> {
@@ -157,23 +187,30 @@ impl<'a> Attempt<'a> {
     /// Finds out what can be known without the shared store.
     fn consult_cache(&mut self, earlier_tries: usize) {
         for (at, rule) in self.shared_rules() {
-            if self.access == Access::Offline || self.charges[at].is_offline {
+            if self.charges[at].is_offline {
                 self.fall_back(at);
                 continue;
             }
             let (counter, cached) = self.choose_shard(&self.charges[at], rule, earlier_tries);
             let location = Location::Shared(counter.id);
+            let is_guess = matches!(cached, Cached::Unknown(None, _));
             let (step, outcome) = match cached {
                 Cached::Refused(outcome) => (Step::Done, outcome),
                 Cached::Prepaid(outcome, prepayment) => {
                     (Step::Prepaid(counter, prepayment), outcome)
                 }
-                Cached::Unknown(outcome, refresh) => (Step::ToAsk(counter, refresh), outcome),
+                Cached::Unknown(last_known, refresh) => {
+                    let unused = || counter.rule.outcome(&State::default(), self.began, None);
+                    let outcome = last_known.unwrap_or_else(unused);
+                    (Step::ToAsk(counter, refresh), outcome)
+                }
             };
             // What the store said on the last try is newer than the cache's guess.
-            let was_answered = self.result.answers[at].is_some_and(|answer| answer.location == location);
+            let was_answered =
+                self.result.answers[at].is_some_and(|answer| answer.location == location);
             if !(was_answered && matches!(step, Step::ToAsk(..))) {
-                self.result.answers[at] = Some(Answer { outcome, location, time: self.began });
+                self.result.answers[at] =
+                    Some(Answer { outcome, location, time: self.began, is_guess });
             }
             self.steps[at] = step;
         }
@@ -191,27 +228,23 @@ impl<'a> Attempt<'a> {
         earlier_tries: usize,
     ) -> (Counter, Cached) {
         let (shards, is_peek) = (rule.shards.len(), self.access == Access::Peek);
-        let first = match shards {
-            1 => 0,
-            _ if is_peek => rule.next_shard.load(Relaxed).wrapping_add(earlier_tries),
-            _ => rule.next_shard.fetch_add(1, Relaxed),
-        };
+        // A real request has advanced the shards by the time of its second try, and a peek has not.
+        let advance = if is_peek { earlier_tries } else { earlier_tries.saturating_sub(1) };
+        let first = rule.next_shard.load(Relaxed).wrapping_add(advance);
         let may_lease = rule.is_leased && (!rule.has_reserve || charge.holdback.reserved > 0);
         let lease_among = may_lease.then(|| self.fleet.shared.nodes());
         let consult = |turn: usize| {
             let counter = rule.shard(charge.key.digest, first.wrapping_add(turn) % shards);
             let (ask, fresh, now) = (charge.ask(&counter.rule), State::default(), self.began);
-            let never_fits = !counter.rule.fits(&fresh, now, ask.needed());
-            let cached =
-                if never_fits && (self.fleet.caches_exhausted || counter.rule.capacity() == 0) {
-                    Cached::Refused(counter.rule.outcome(&fresh, now, Some(ask.needed())))
-                } else if let Some((_, outcome)) =
-                    self.peeked_empty.iter().find(|(id, _)| *id == counter.id)
-                {
-                    Cached::Refused(*outcome)
-                } else {
-                    self.fleet.cache.consult(&counter, Question { ask, now, lease_among, is_peek })
-                };
+            let cached = if counter.rule.capacity() == 0 {
+                Cached::Refused(counter.rule.outcome(&fresh, now, Some(ask.needed())))
+            } else if let Some((_, outcome)) =
+                self.peeked_empty.iter().find(|(id, _)| *id == counter.id)
+            {
+                Cached::Refused(*outcome)
+            } else {
+                self.fleet.cache.consult(&counter, Question { ask, now, lease_among, is_peek })
+            };
             (counter, cached)
         };
         let wait = |(_, cached): &(Counter, Cached)| match cached {
@@ -235,8 +268,7 @@ impl<'a> Attempt<'a> {
             if let Step::ToAsk(counter, _) = &self.steps[at]
                 && rule.is_leased
             {
-                Box::pin(self.fleet.return_leases(self.fleet.cache.take_returns_to(counter)))
-                    .await;
+                Box::pin(self.fleet.return_leases(self.fleet.cache.take_returns_to(counter))).await;
             }
         }
     }
@@ -375,8 +407,7 @@ impl<'a> Attempt<'a> {
             } else {
                 Step::Done
             };
-            self.result.answers[at] =
-                Some(Answer { outcome, location: Location::Shared(*id), time: now });
+            self.result.answers[at] = Some(Answer::new(outcome, Location::Shared(*id), now));
             (self.result.time, self.has_asked) = (now, true);
         }
     }
@@ -430,26 +461,39 @@ impl<'a> Attempt<'a> {
         });
     }
 
-    /// Undoes what has been taken so far. A refund that fails is lost, which only ever admits less.
-    async fn give_back(&mut self) {
-        let (fleet, mut refunds) = (self.fleet, Vec::new());
-        for (at, step) in self.steps.iter_mut().enumerate() {
-            let amount = self.charges[at].cost;
-            match std::mem::replace(step, Step::Done) {
-                Step::Local => *step = Step::Local,
+    /// Undoes what has been taken from the cache.
+    fn release_prepaid(&mut self) {
+        for (step, charge) in self.steps.iter_mut().zip(self.charges) {
+            match step {
+                Step::Local | Step::Charged(..) => continue,
                 _ if self.access == Access::Peek => {}
                 Step::Prepaid(counter, prepayment) => {
-                    fleet.cache.put_back(&counter, amount, prepayment)
+                    self.fleet.cache.put_back(counter, charge.cost, *prepayment)
                 }
-                Step::ToAsk(counter, Refresh { is_ours: true, .. }) => fleet.cache.cancel_refresh(&counter.id),
-                Step::Charged(counter, receipt) => {
-                    let rule = counter.rule.clone();
-                    let refund =
-                        Operation { counter, amount, keep: 0, action: Action::Refund { receipt } };
-                    refunds.push(async move { (at, rule, fleet.apply(refund).await) });
+                Step::ToAsk(counter, Refresh { is_ours: true, .. }) => {
+                    self.fleet.cache.cancel_refresh(&counter.id)
                 }
                 _ => {}
             }
+            *step = Step::Done;
+        }
+    }
+
+    /// Undoes all that has been taken so far. A refund that fails is lost, which only ever admits less.
+    async fn give_back(&mut self) {
+        self.release_prepaid();
+        let (fleet, mut refunds) = (self.fleet, Vec::new());
+        for (at, step) in self.steps.iter_mut().enumerate() {
+            let Step::Charged(counter, receipt) = step else { continue };
+            let (rule, action) = (counter.rule.clone(), Action::Refund { receipt: *receipt });
+            let refund = Operation {
+                counter: counter.clone(),
+                amount: self.charges[at].cost,
+                keep: 0,
+                action,
+            };
+            refunds.push(async move { (at, rule, fleet.apply(refund).await) });
+            *step = Step::Done;
         }
         if refunds.is_empty() {
             return;

@@ -58,7 +58,7 @@ pub(crate) enum Cached {
     /// Taken from a lease. [`LocalCache::put_back`] undoes that.
     Prepaid(Outcome, Prepayment),
     /// Redis has to be asked. The outcome is the last known, for when another limit refuses first.
-    Unknown(Outcome, Refresh),
+    Unknown(Option<Outcome>, Refresh),
 }
 
 /// What a request that goes to Redis fetches for the requests after it.
@@ -157,8 +157,7 @@ impl LocalCache {
         let mut shard = self.shard(&counter.id).lock();
         let Some(mut entry) = shard.get_mut(&counter.id).filter(|entry| entry.rule == counter.rule)
         else {
-            let outcome = counter.rule.outcome(&State::default(), now, None);
-return Cached::Unknown(outcome, Refresh::default());
+            return Cached::Unknown(None, Refresh::default());
         };
         let (mut copy, discarded, mut returns) = (None, Mutex::default(), &self.returns);
         if is_peek {
@@ -189,10 +188,10 @@ return Cached::Unknown(outcome, Refresh::default());
             return Cached::Refused(outcome);
         }
         if is_refreshing {
-            return Cached::Unknown(outcome, Refresh::default());
+            return Cached::Unknown(Some(outcome), Refresh::default());
         }
         entry.refreshing_until = now + LIFETIME - REFRESH_FROM;
-        Cached::Unknown(outcome, Refresh { is_ours: true, block })
+        Cached::Unknown(Some(outcome), Refresh { is_ours: true, block })
     }
 
     /// Counts this node's unspent leases as given back, which a real request does before it asks.
@@ -203,7 +202,9 @@ return Cached::Unknown(outcome, Refresh::default());
         {
             rule.refund(&mut reading.state, reading.now, lease.left, lease.receipt);
         }
-        for unspent in self.returns.lock().iter().filter(|unspent| unspent.counter == operation.counter) {
+        for unspent in
+            self.returns.lock().iter().filter(|unspent| unspent.counter == operation.counter)
+        {
             if let Action::Refund { receipt } = unspent.action {
                 rule.refund(&mut reading.state, reading.now, unspent.amount, receipt);
             }

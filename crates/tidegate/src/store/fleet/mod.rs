@@ -102,17 +102,12 @@ impl Fleet {
         let operation = match access {
             Access::Write => Operation::adjusting(counter, adjustment),
             Access::Peek => Operation { counter, amount: 0, keep: 0, action: Action::Peek },
-            Access::Offline => return Err(Unavailable),
         };
         let Reading { mut state, now, .. } = self.apply(operation).await?;
         if access == Access::Peek {
             rule.adjust(&mut state, now, adjustment, |_| true);
         }
-        Ok(Answer {
-            outcome: rule.outcome(&state, now, None),
-            location: Location::Shared(id),
-            time: now,
-        })
+        Ok(Answer::new(rule.outcome(&state, now, None), Location::Shared(id), now))
     }
 
     /// Tries now, and then in the background until the store is back.

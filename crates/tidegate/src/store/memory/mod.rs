@@ -4,6 +4,7 @@
 
 mod budget;
 mod fingerprint;
+mod locks;
 mod prefetch;
 mod records;
 mod rules;
@@ -13,7 +14,10 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::{
+    convert::identity,
+    sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+};
 
 use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
@@ -21,6 +25,7 @@ use tidegate_core::{Adjustment, Ask, Micros, Outcome, Rule};
 
 use budget::Budget;
 pub(crate) use fingerprint::{Fingerprint, Fingerprinter};
+use locks::Locks;
 use prefetch::PrefetchHint;
 #[cfg(feature = "policy")]
 pub(crate) use records::Records;
@@ -164,12 +169,12 @@ impl MemoryStore {
         now: Micros,
     ) -> Outcome {
         self.sweep_if_due(now);
-        self.lock(self.shared.shard_of(key), now).decide(&self.shared, key, rule, ask)
+        self.lock(self.shared.shard_of(key), now).decide(&self.shared, key, rule, ask, identity)
     }
 
-    /// Asks every counter and, if `charge` is set, charges all or none. It reports each one's position and outcome, in order. No counter may
-    /// appear twice.
-    #[inline]
+    /// Asks every counter and, if `charge` is set, charges all or none. It reports each one's position and
+    /// outcome, in order. No counter may appear twice.
+    #[inline(always)]
     pub(crate) fn decide_all<'a>(
         &self,
         charges: impl ExactSizeIterator<Item = Charge<'a>> + Clone,
@@ -177,34 +182,26 @@ impl MemoryStore {
         charge: bool,
         mut report: impl FnMut(usize, Outcome),
     ) {
-        const UNLOCKED: usize = usize::MAX;
-        if charges.len() == 1 && charge {
-            return charges.for_each(|one| report(0, self.charge(one.key, one.rule, one.ask, now)));
-        }
         self.sweep_if_due(now);
-
-        // Locks are always taken in one order, so two requests cannot each wait for the other. Each is for the
-        // least shard that is still needed, which for the usual few is quicker than sorting them.
-        let mut places: SmallVec<[_; 4]> =
-            charges.clone().map(|one| (self.shared.shard_of(one.key), UNLOCKED)).collect();
-        let (places, mut locked) = (&mut places[..], SmallVec::<[_; 4]>::new());
-        while let Some(&(least, _)) = places.iter().filter(|(_, lock)| *lock == UNLOCKED).min() {
-            places
-                .iter_mut()
-                .filter(|(shard, _)| *shard == least)
-                .for_each(|(_, lock)| *lock = locked.len());
-            locked.push(self.lock(least, now));
+        let mut locks = Locks::default();
+        locks.take(&self.shards, charges.clone().map(|one| self.shared.shard_of(one.key)));
+        let mut all_fit = charge;
+        // A lone counter is charged if it fits, so it need not be asked first.
+        if charges.len() > 1 {
+            for (nth, Charge { key, rule, ask, is_shadow }) in charges.clone().enumerate() {
+                all_fit = all_fit
+                    && (is_shadow || locks.shard(nth, now).fits(&self.shared, key, rule, ask));
+            }
         }
-
-        let (locked, parts) = (&mut locked[..], charges.zip(&*places));
-        let all_fit = charge
-            && parts.clone().all(|(Charge { key, rule, ask, is_shadow }, &(_, lock))| {
-                is_shadow || locked[lock].fits(&self.shared, key, rule, ask)
-            });
-        for (nth, (Charge { key, rule, ask, .. }, &(_, lock))) in parts.enumerate() {
-            report(
-                nth,
-                locked[lock].decide(&self.shared, key, rule, Ask { charge: all_fit, ..ask }),
+        for (nth, Charge { key, rule, ask, .. }) in charges.enumerate() {
+            let ask = Ask { charge: all_fit, ..ask };
+            locks.shard(nth, now).decide(
+                &self.shared,
+                key,
+                rule,
+                ask,
+                #[inline(always)]
+                |outcome| report(nth, outcome),
             );
         }
     }

@@ -31,15 +31,17 @@ impl Shard {
         self.table.len()
     }
 
-    /// Asks a counter about `cost`, and takes it if it fits and `charge` is set.
+    /// Asks a counter about `cost`, and takes it if it fits and `charge` is set. The outcome goes to `report`,
+    /// because returning it from two branches would pass it through memory.
     #[inline(always)]
-    pub(super) fn decide(
+    pub(super) fn decide<T>(
         &mut self,
         shared: &Shared,
         key: Fingerprint,
         known: &KnownRule,
         ask: Ask,
-    ) -> Outcome {
+        report: impl FnOnce(Outcome) -> T,
+    ) -> T {
         if let Some((slot, word)) = known_bucket(&mut self.table, key, known) {
             let mut state = State::Word(word);
             let outcome = known.rule.decide(&mut state, self.now, ask, |_| false);
@@ -47,9 +49,9 @@ impl Shard {
                 slot.set_content(Content::Word(word));
             }
             slot.mark_seen_again();
-            return outcome;
+            return report(outcome);
         }
-        self.decide_in_general(shared, key, known, ask)
+        report(self.decide_in_general(shared, key, known, ask))
     }
 
     #[inline(never)]
