@@ -154,7 +154,7 @@ impl Trace<'_, '_, '_, '_> {
             keying: Keying::Own,
         };
         let note = note.unwrap_or(&no_match);
-        if !matches!(note.standing, Standing::Applies(_)) && !note.standing.objects() {
+        if !matches!(note.standing, Standing::Applies(_)) && !note.standing.stops_request() {
             return skipped(self.reason(note));
         }
         let key =

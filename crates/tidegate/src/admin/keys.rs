@@ -45,8 +45,9 @@ impl Admin<'_> {
         let mut usage = KeyUsage { banned_for, ..KeyUsage::default() };
 
         let by_override = key.by_override.filter(|&at| at < spec.overrides.len());
-        let allowance = limit.operators_allowance(&controls);
-        let Allowance::Limited(binding) = allowance.unwrap_or(limit.policys_allowance(by_override))
+        let allowance = limit.allowance_from_operator(&controls);
+        let Allowance::Limited(binding) =
+            allowance.unwrap_or(limit.allowance_from_policy(by_override))
         else {
             return Ok(KeyUsage { allowance: "unlimited".into(), ..usage });
         };

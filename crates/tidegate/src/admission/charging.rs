@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 use tidegate_core::{Micros, Outcome};
 
 use super::{
-    Admission, Command, End, Phase, State,
+    Admission, Command, End, Phase, Queues, State,
     entry::{Alternative, Entry},
 };
 use crate::{
@@ -16,9 +16,9 @@ use crate::{
 };
 
 impl Admission<'_> {
-    /// Asks the breakers, and has the counters asked. They are charged only if no breaker is open and, with
-    /// `respects_queues`, nobody is waiting ahead for a permit.
-    pub(super) fn charge(&mut self, respects_queues: bool, now: Micros) -> Command {
+    /// Asks the breakers, and has the counters asked. They are charged only if no breaker is open and
+    /// nobody is waiting ahead for a permit.
+    pub(super) fn charge(&mut self, queues: Queues, now: Micros) -> Command {
         self.state = State::Charging;
         self.passes.clear();
         self.asked.clear();
@@ -29,7 +29,7 @@ impl Admission<'_> {
                 may_charge &= !self.entries[at].refuses();
             } else if self.is_in_phase(&self.entries[at]) {
                 if self.entries[at].charge.binding.holds_permits() {
-                    self.prepare_permit(at, respects_queues, now);
+                    self.prepare_permit(at, queues, now);
                     may_charge &= !self.entries[at].is_behind;
                 }
                 self.asked.push(at);
@@ -64,7 +64,7 @@ impl Admission<'_> {
         self.entries[at].answer = open_for.map(refusal);
     }
 
-    fn prepare_permit(&mut self, at: usize, respects_queues: bool, now: Micros) {
+    fn prepare_permit(&mut self, at: usize, queues: Queues, now: Micros) {
         let (priority, is_peek) = (self.priority(&self.entries[at]), self.is_peek());
         let Entry { charge, is_behind, .. } = &mut self.entries[at];
         let key = charge.key.fingerprint;
@@ -78,8 +78,9 @@ impl Admission<'_> {
             };
             charge.holdback.reduction = max - found;
         }
-        *is_behind =
-            respects_queues && !charge.is_shadow && self.queues.has_anyone_before(key, priority);
+        *is_behind = queues == Queues::Respect
+            && !charge.is_shadow
+            && self.queues.has_anyone_before(key, priority);
     }
 
     pub(super) fn on_charged(&mut self, charged: &Charged, now: Micros) -> Command {
@@ -95,10 +96,10 @@ impl Admission<'_> {
         }
         // Nothing refused, so the store is down and the limit with the queue fails open. Try again without its queue.
         if !self.entries.iter().any(Entry::refuses) {
-            return self.charge(false, now);
+            return self.charge(Queues::Ignore, now);
         }
         if self.set_aside_alternatives() {
-            return self.charge(true, now);
+            return self.charge(Queues::Respect, now);
         }
         self.queue_or_refuse(now)
     }

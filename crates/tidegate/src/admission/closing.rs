@@ -78,7 +78,7 @@ impl Admission<'_> {
         let is_unused = match end {
             End::Admitted => false,
             End::Refused => !entry.is_charged_regardless(),
-            // The charge is kept, because a gateway that times out may still forward the request.
+            // A frontend that never reports keeps the charge, because a gateway that timed out may still forward the request.
             End::Cancelled => self.options.reporting != Reporting::Never,
             // The decision that took its place has charged this node's own counters, but not the fleet's.
             End::Superseded { was_allowed } => {

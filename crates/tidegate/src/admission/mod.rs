@@ -1,4 +1,5 @@
-//! Admits one request, all or nothing, as a state machine with no I/O and no clock.
+//! Admits one request, all or nothing, as a state machine with no I/O and no clock. It does change this
+//! node's wait queues, breakers and metrics.
 //!
 //! The engine's driver gives it an [`Event`] and the time, performs the [`Command`] that comes back, and
 //! reports the result as the next event. A request goes through these stages:
@@ -97,6 +98,13 @@ enum Phase {
     Permits,
 }
 
+/// Whether a request has to let those who wait for its permit go first.
+#[derive(Clone, Copy, PartialEq)]
+enum Queues {
+    Respect,
+    Ignore,
+}
+
 #[derive(Clone, Copy, PartialEq)]
 enum End {
     Admitted,
@@ -172,8 +180,9 @@ impl<'q> Admission<'q> {
             (_, Event::Charged(charged)) => self.on_charged(&charged, now),
             (_, Event::CallerLeft) => self.close(End::Cancelled, now),
             (_, Event::PushedOut) => self.close(End::Refused, now),
+            // What is left is the start, and the end of a wait.
             (State::AwaitingTurn, _) => self.on_turn(now),
-            (State::Charging | State::Queued, _) => self.charge(true, now),
+            (State::Charging | State::Queued, _) => self.charge(Queues::Respect, now),
         }
     }
 
@@ -192,7 +201,7 @@ impl<'q> Admission<'q> {
         self.waiter.as_ref()
     }
 
-    /// The request has been decided without the store. Tell it so before the store's answer.
+    /// The request has been decided without the store. Call this before the store's answer goes to `step`.
     pub(crate) fn supersede(&mut self, was_allowed: bool) {
         self.end.get_or_insert(End::Superseded { was_allowed });
     }

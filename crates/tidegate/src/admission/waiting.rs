@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 use tidegate_core::{Micros, Retry};
 
-use super::{Admission, Command, End, Entry, Phase, State, entry::by_limit};
+use super::{Admission, Command, End, Entry, Phase, Queues, State, entry::by_limit};
 use crate::{
     queues::WaitQueues,
     snapshot::{Allowance, Snapshot},
@@ -65,7 +65,7 @@ impl Admission<'_> {
         }
         self.phase = Phase::Permits;
         self.permits_since = now;
-        self.charge(true, now)
+        self.charge(Queues::Respect, now)
     }
 
     /// Goes on from a try that was refused. The request waits if permits are all that it lacks.
@@ -135,7 +135,7 @@ impl Admission<'_> {
             charge.is_shadow = limit.state.is_shadow(now);
             charge.holdback.reduction = 0;
             let controls = limit.state.controls.of_digest(&charge.key.digest, now);
-            match controls.and_then(|controls| limit.operators_allowance(&controls)) {
+            match controls.and_then(|controls| limit.allowance_from_operator(&controls)) {
                 Some(Allowance::Limited(binding)) => *charge = charge.under(binding.into_owned()),
                 Some(Allowance::Unlimited) => return false,
                 None => {}

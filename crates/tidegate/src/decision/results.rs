@@ -111,6 +111,7 @@ impl Results {
             && !charge.is_shadow
             && newest == self.enforced
             && self.list.last().is_none_or(|last| last.limit != limit);
+        // For speed it is written as the usual case, and corrected below if it is not.
         self.list.push(LimitResult {
             outcome,
             owner: charge.owner,

@@ -103,16 +103,19 @@ impl Engine {
             return Started::Decided(Results::default(), plan.denial);
         }
         let cares_about_delay = options.waits_for_turn || options.timeout.is_some();
-        let is_plain = !(plan.needs_admission
+        let needs_driver = plan.needs_admission
             || options.settles
             || options.access == Access::Peek
             || options.is_offline
-            || cares_about_delay && plan.may_delay());
-        if is_plain && (snapshot.nodes.is_none() || plan.charges.is_empty()) {
-            return Started::Decided(self.charge_in_memory(plan, now), None);
-        }
-        if is_plain && let Some(results) = self.charge_without_call(plan) {
-            return Started::Decided(results, None);
+            || cares_about_delay && plan.may_delay();
+        if !needs_driver {
+            let is_in_fleet = snapshot.nodes.is_some();
+            if !is_in_fleet || plan.charges.is_empty() {
+                return Started::Decided(self.charge_in_memory(plan, now), None);
+            }
+            if let Some(results) = self.charge_without_call(plan) {
+                return Started::Decided(results, None);
+            }
         }
         self.run_through_driver(plan, snapshot, options, now)
     }
@@ -134,7 +137,7 @@ impl Engine {
         results
     }
 
-    /// `None` unless leases, counters that are known to be exhausted and this node's own counters settle it.
+    /// `None` unless leases, counters that are known to be exhausted and this node's own counters decide it.
     #[inline(never)]
     fn charge_without_call(&self, plan: &Plan<'_>) -> Option<Results> {
         let charges: SmallVec<[_; 2]> = plan.charges.iter().map(Charge::for_store).collect();

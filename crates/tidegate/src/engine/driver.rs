@@ -1,4 +1,4 @@
-//! Performs what admission asks for. This is the only place where a request waits, or reaches a fleet.
+//! Performs what admission asks for. This is the only place where a decision waits, or calls the shared store.
 
 use std::{
     future::poll_fn,
@@ -65,6 +65,10 @@ impl Driver {
                     Event::Adjusted(adjusted.ok())
                 }
                 Command::Clear if access == Access::Peek => Event::Cleared,
+                Command::Clear if options.is_offline => {
+                    store.clear_in_memory(admission.asked()[0]);
+                    Event::Cleared
+                }
                 Command::Clear => {
                     // Strikes that stay are forgotten at the end of their period.
                     let _ = Box::pin(store.clear(admission.asked()[0])).await;

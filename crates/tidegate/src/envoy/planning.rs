@@ -41,7 +41,7 @@ impl<'a> CallPlan<'a> {
             });
             let is_denied = own.denial.is_some() && !descriptor.is_refund;
 
-            if descriptor.is_refund && own.notes.iter().any(|note| note.standing.objects()) {
+            if descriptor.is_refund && own.notes.iter().any(|note| note.standing.stops_request()) {
                 own.charges.clear();
             }
             let whole =
@@ -59,7 +59,8 @@ impl<'a> CallPlan<'a> {
 
         // A limit that one descriptor reaches may replace a limit that another does, so denials are worked out last.
         charges.finish(&snapshot.policy)?;
-        for note in charges.notes_in_force(&snapshot.policy).filter(|note| note.standing.objects())
+        for note in
+            charges.notes_in_force(&snapshot.policy).filter(|note| note.standing.stops_request())
         {
             reach.descriptors[usize::from(note.descriptor)].is_denied = true;
         }

@@ -83,7 +83,7 @@ impl Standing {
     }
 
     /// Whether it stops the request before any counter is asked.
-    pub(crate) fn objects(self) -> bool {
+    pub(crate) fn stops_request(self) -> bool {
         matches!(self, Self::Denies(_) | Self::Banned(_) | Self::BadCost)
     }
 }

@@ -86,12 +86,13 @@ impl<'a, S: Source> Planner<'a, '_, '_, S> {
             if matches!(standing, Standing::NoMatch) && spec.except.holds_for_all(self.views) {
                 return Standing::Excepted;
             }
-            let reached = self.add_charges(limit, view, keying, first_charge);
-            if reached.objects() {
-                return reached;
+            let of_view = self.add_charges(limit, view, keying, first_charge);
+            if of_view.stops_request() {
+                return of_view;
             }
-            if reached.is_charged() || !standing.is_charged() {
-                standing = reached;
+            // A view that charges outranks one that does not.
+            if of_view.is_charged() || !standing.is_charged() {
+                standing = of_view;
             }
         }
         if !spec.replaces.is_empty() && self.replaces_others(limit, standing, keying) {
@@ -134,12 +135,12 @@ impl<'a, S: Source> Planner<'a, '_, '_, S> {
         let key = if absent.is_none() { &key.0[..] } else { &[] };
 
         let mut by_override = first_override(spec, view);
-        let mut allowance = limit.policys_allowance(by_override);
+        let mut allowance = limit.allowance_from_policy(by_override);
         if has_counter && let Some(controls) = limit.state.controls.of_key(key, self.now) {
             if let Some(until) = controls.banned_until {
                 return Standing::Banned(until);
             }
-            if let Some(operators) = limit.operators_allowance(&controls) {
+            if let Some(operators) = limit.allowance_from_operator(&controls) {
                 (allowance, by_override) = (operators, None);
             }
             if let Some((is_due, _)) = controls.reset

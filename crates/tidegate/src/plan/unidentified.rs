@@ -34,7 +34,7 @@ impl<'a, S: Source> Planner<'a, '_, '_, S> {
             if !is_preflight {
                 let keying = Keying::ByAddress(address);
                 let standing = self.limit(limit, keying);
-                if standing.is_charged() || standing.objects() {
+                if standing.is_charged() || standing.stops_request() {
                     self.plan.notes.retain(|note| note.limit != position);
                     self.note(position, standing, keying);
                 }

@@ -93,7 +93,13 @@ impl Audit {
         }
     }
 
-    pub(super) fn decided(&mut self, order: &Order, decision: &Decision, submitted: Micros) {
+    pub(super) fn decided(
+        &mut self,
+        order: &Order,
+        decision: &Decision,
+        submitted: Micros,
+        has_waited: bool,
+    ) {
         let verdict =
             |name| decision.limits().find(|(limit, _)| *limit == name).map(|(_, verdict)| verdict);
         let refuses = |name| verdict(name).is_some_and(|verdict| !verdict.is_allowed());
@@ -112,10 +118,8 @@ impl Audit {
                     !refuses("quota") || account.quota_asked > QUOTA,
                     "`quota` refused what fits"
                 );
-                // In a slow store, another request may have met what this one held for a moment.
-                account.quota_asked -= u64::from(
-                    order.path == "/quota" && !self.is_slow && decision.waited().is_zero(),
-                );
+                // Another request may have met what this one held while it waited.
+                account.quota_asked -= u64::from(order.path == "/quota" && !has_waited);
             }
             return;
         }

@@ -146,3 +146,20 @@ fn a_request_that_makes_no_call_leaves_the_refresh_of_a_counter_to_the_next() {
     assert!(!is_allowed(&engine, &ann));
     assert!(is_allowed(&engine, &Request::new()));
 }
+
+#[test]
+fn one_empty_shard_does_not_refuse_a_request_that_can_wait_for_its_permit() {
+    let (clock, server) = (ManualClock::default(), Arc::default());
+    let policy = "limits:
+      - {name: sharded, rate: 4/day, shards: 2}
+      - {name: permit, concurrency: 1, max_wait: 1s}";
+    let [(engine, link), (other, _)] = ["a", "b"].map(|id| node_on(&clock, &server, id, policy));
+    assert!(is_allowed(&other, &Request::new().cost(2).only("sharded")));
+    let running = other.check(&Request::new().only("permit")).unwrap();
+
+    let mut pending = engine.submit(&Request::new()).unwrap();
+    assert!(poll(Pin::new(&mut pending)).is_pending());
+    drop(running);
+    clock.advance(Duration::from_secs(1));
+    assert!(answered(pending, &link).is_allowed());
+}

@@ -53,8 +53,10 @@ fn a_fleet_keeps_its_promises() {
         let running: Vec<_> = (0..threads).map(start).collect();
         running.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
     });
-    assert!(
-        failed.is_empty(),
-        "seeds {failed:?} failed. Replay seed 17 with TIDEGATE_SEEDS=17..18"
-    );
+    if let Some(first) = failed.first() {
+        panic!(
+            "seeds {failed:?} failed. Replay the first with TIDEGATE_SEEDS={first}..{}",
+            first + 1
+        );
+    }
 }

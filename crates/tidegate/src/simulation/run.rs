@@ -162,7 +162,7 @@ impl Run {
             for mut asking in std::mem::take(&mut self.asking) {
                 match poll(Pin::new(&mut asking.pending)) {
                     Poll::Ready(decision) => {
-                        self.on_decision(asking.order, decision, asking.submitted)
+                        self.on_decision(asking.order, decision, asking.submitted, true)
                     }
                     Poll::Pending => self.asking.push(asking),
                 }
@@ -239,7 +239,7 @@ impl Run {
                 "a peek foresees a wait, and the answer is {decision:?}"
             );
         }
-        self.on_decision(order, decision, self.now());
+        self.on_decision(order, decision, self.now(), false);
     }
 
     /// Takes every view of a request, and checks that they agree and change nothing.
@@ -262,9 +262,15 @@ impl Run {
         peeked
     }
 
-    fn on_decision(&mut self, order: Order, mut decision: Decision, submitted: Micros) {
+    fn on_decision(
+        &mut self,
+        order: Order,
+        mut decision: Decision,
+        submitted: Micros,
+        has_waited: bool,
+    ) {
         self.story.push(format!("  {decision:?} for {order:?}"));
-        self.audit.decided(&order, &decision, submitted);
+        self.audit.decided(&order, &decision, submitted, has_waited);
         if order.settles || order.is_work || !decision.is_allowed() {
             assert_eq!(decision.ticket().is_some(), decision.is_allowed());
         }

@@ -93,7 +93,7 @@ impl BoundLimit {
 
     /// What the policy gives a key that falls under the override at this position, or under none.
     #[inline]
-    pub(crate) fn policys_allowance(&self, by_override: Option<usize>) -> Allowance<'_> {
+    pub(crate) fn allowance_from_policy(&self, by_override: Option<usize>) -> Allowance<'_> {
         match by_override.map_or(Some(0), |at| self.state.spec.overrides[at].tier) {
             Some(tier) => Allowance::Limited(Cow::Borrowed(&self.tiers[tier])),
             None => Allowance::Unlimited,
@@ -101,7 +101,10 @@ impl BoundLimit {
     }
 
     /// What an operator has given a key in place of that, if anything.
-    pub(crate) fn operators_allowance(&self, controls: &KeyControls) -> Option<Allowance<'static>> {
+    pub(crate) fn allowance_from_operator(
+        &self,
+        controls: &KeyControls,
+    ) -> Option<Allowance<'static>> {
         self.bind_override(&controls.numbers.as_ref()?.0)
     }
 

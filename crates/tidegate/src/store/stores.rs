@@ -25,8 +25,8 @@ pub(crate) struct Store {
 }
 
 impl Store {
-    /// Asks every counter and, if `may_charge` is set, charges all or none. If `is_superseded` by the time that
-    /// the fleet has answered, the request was decided without it, and this node's own counters are left alone.
+    /// Asks every counter and, if `may_charge` is set, charges all or none. If the request has meanwhile been
+    /// decided without the fleet (`is_superseded`), this node's own counters are not charged.
     pub(crate) async fn charge(
         &self,
         charges: &[Charge<'_>],
@@ -108,24 +108,25 @@ impl Store {
 
     /// Gives back a cost when nothing says which charge it was, so a window loses its newest hits.
     pub(crate) async fn refund_newest(&self, charge: Charge<'_>) -> Option<Outcome> {
-        let (mut owed, mut last) = (charge.cost, None);
+        let (mut left_to_refund, mut last) = (charge.cost, None);
         for location in locations(&charge) {
-            let refund = |amount, receipt, access| {
-                self.adjust(charge, location, Adjustment::Refund { amount, receipt }, access)
+            let refund = |amount, receipt| {
+                self.adjust(charge, location, Adjustment::Refund { amount, receipt }, Access::Write)
             };
-            let Ok(mut before) = refund(0, MAX_TIME, Access::Peek).await else { continue };
+            let read = self.adjust(charge, location, Adjustment::force(0), Access::Peek);
+            let Ok(mut before) = read.await else { continue };
             for _ in 0..MAX_REFUND_STEPS {
-                let amount = owed.min(before.outcome.used());
+                let amount = left_to_refund.min(before.outcome.used());
                 if amount == 0 {
                     break;
                 }
                 let is_bucket = charge.rule.whole.is_bucket();
                 let newest = if is_bucket { MAX_TIME } else { before.outcome.receipt(before.time) };
-                let Ok(after) = refund(amount, newest, Access::Write).await else { break };
+                let Ok(after) = refund(amount, newest).await else { break };
                 // If the newest hit remains, it covered the whole refund.
-                let is_gone = !is_bucket && after.outcome.receipt(after.time) < newest;
+                let newest_was_removed = !is_bucket && after.outcome.receipt(after.time) < newest;
                 let given = before.outcome.used().saturating_sub(after.outcome.used());
-                owed -= if is_gone { given.min(amount) } else { amount };
+                left_to_refund -= if newest_was_removed { given.min(amount) } else { amount };
                 before = after;
             }
             last = Some(before.outcome);

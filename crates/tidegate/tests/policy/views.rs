@@ -123,6 +123,7 @@ fn a_refusal_gives_no_figure_that_is_not_true() {
     assert!(check(bob().only("user")).is_allowed() && check(ann().cost(2)).is_allowed());
     let refused = check(bob());
     assert_eq!(refused.limit(), Some("total"));
+    assert_eq!(check(bob().cost(11)).retry_after(), None);
     assert!(refused.limits().all(|(name, verdict)| name == "total" || verdict.remaining() == 9));
 }
 

@@ -84,20 +84,20 @@ impl<'a> Attempt<'a> {
     /// Decides with this node's leases, cache and own counters. `None` if the shared store has to be asked,
     /// and then nothing is charged.
     pub(in crate::store) fn run_without_call(mut self) -> Option<Charged> {
-        self.consult_cache(0);
+        self.take_from_cache(0);
         let is_decided = !self.needs_shared_store();
         if is_decided {
             self.advance_shards();
             self.charge_memory();
         }
         if !self.result.is_admitted {
-            self.release_prepaid();
+            self.undo_cache_claims();
         }
         is_decided.then(|| self.conclude())
     }
 
     pub(in crate::store) async fn run(mut self, is_superseded: impl Fn() -> bool) -> Charged {
-        self.consult_cache(0);
+        self.take_from_cache(0);
         self.advance_shards();
         if self.access == Access::Write && self.has_any_to_ask() {
             self.return_lapsed_leases().await;
@@ -117,7 +117,7 @@ impl<'a> Attempt<'a> {
             if self.result.store_failed {
                 break;
             }
-            self.consult_cache(tries);
+            self.take_from_cache(tries);
         }
 
         if is_superseded() {
@@ -184,8 +184,9 @@ impl<'a> Attempt<'a> {
         self.has_any_to_ask() && !(self.is_refused() && self.fleet.caches_exhausted)
     }
 
-    /// Finds out what can be known without the shared store.
-    fn consult_cache(&mut self, earlier_tries: usize) {
+    /// Finds out what can be known without the shared store. It may spend leases and claim refreshes, which
+    /// [`undo_cache_claims`](Self::undo_cache_claims) undoes.
+    fn take_from_cache(&mut self, earlier_tries: usize) {
         for (at, rule) in self.shared_rules() {
             if self.charges[at].is_offline {
                 self.fall_back(at);
@@ -205,7 +206,7 @@ impl<'a> Attempt<'a> {
                     (Step::ToAsk(counter, refresh), outcome)
                 }
             };
-            // What the store said on the last try is newer than the cache's guess.
+            // The last try's answer for this shard stands until the store gives a new one.
             let was_answered =
                 self.result.answers[at].is_some_and(|answer| answer.location == location);
             if !(was_answered && matches!(step, Step::ToAsk(..))) {
@@ -236,8 +237,20 @@ impl<'a> Attempt<'a> {
         let consult = |turn: usize| {
             let counter = rule.shard(charge.key.digest, first.wrapping_add(turn) % shards);
             let (ask, fresh, now) = (charge.ask(&counter.rule), State::default(), self.began);
-            let cached = if counter.rule.capacity() == 0 {
-                Cached::Refused(counter.rule.outcome(&fresh, now, Some(ask.needed())))
+            let never_fits = !counter.rule.fits(&fresh, now, ask.needed());
+            let never = || counter.rule.outcome(&fresh, now, Some(ask.needed()));
+            let cached = if never_fits && (shards > 1 || counter.rule.capacity() == 0) {
+                Cached::Refused(never())
+            } else if never_fits {
+                // The refusal says what remains, so the store may have to be asked. No lease is touched.
+                let question = Question { ask, now, lease_among: None, is_peek: true };
+                match self.fleet.cache.consult(&counter, question) {
+                    Cached::Unknown(Some(last_known), _) if !last_known.fits() => {
+                        Cached::Unknown(Some(last_known), Refresh::default())
+                    }
+                    refused @ Cached::Refused(_) => refused,
+                    _ => Cached::Unknown(Some(never()), Refresh::default()),
+                }
             } else if let Some((_, outcome)) =
                 self.peeked_empty.iter().find(|(id, _)| *id == counter.id)
             {
@@ -427,7 +440,7 @@ impl<'a> Attempt<'a> {
 
     fn skip_memory(&mut self) {
         for (step, answer) in self.steps.iter_mut().zip(&mut self.result.answers) {
-            if matches!(step, Step::Local) {
+            if matches!(step, Step::Local) && answer.is_none_or(|answer| answer.outcome.fits()) {
                 (*step, *answer) = (Step::Done, None);
             }
         }
@@ -436,10 +449,11 @@ impl<'a> Attempt<'a> {
     fn ask_memory(&mut self, may_charge: bool) {
         let (charges, result) = (self.charges, &mut self.result);
         // A refusal has to stand even if the counter has refilled since, because the others were not charged.
-        let is_open = |&at: &usize| {
-            matches!(self.steps[at], Step::Local) && (may_charge || result.answers[at].is_none())
+        let needs_asking = |&at: &usize| {
+            let has_refused = result.answers[at].is_some_and(|answer| !answer.outcome.fits());
+            matches!(self.steps[at], Step::Local) && !has_refused
         };
-        let local: Group = (0..charges.len()).filter(is_open).collect();
+        let local: Group = (0..charges.len()).filter(needs_asking).collect();
         if local.is_empty() {
             return;
         }
@@ -462,7 +476,7 @@ impl<'a> Attempt<'a> {
     }
 
     /// Undoes what has been taken from the cache.
-    fn release_prepaid(&mut self) {
+    fn undo_cache_claims(&mut self) {
         for (step, charge) in self.steps.iter_mut().zip(self.charges) {
             match step {
                 Step::Local | Step::Charged(..) => continue,
@@ -470,7 +484,7 @@ impl<'a> Attempt<'a> {
                 Step::Prepaid(counter, prepayment) => {
                     self.fleet.cache.put_back(counter, charge.cost, *prepayment)
                 }
-                Step::ToAsk(counter, Refresh { is_ours: true, .. }) => {
+                Step::ToAsk(counter, Refresh { is_claimed: true, .. }) => {
                     self.fleet.cache.cancel_refresh(&counter.id)
                 }
                 _ => {}
@@ -481,7 +495,7 @@ impl<'a> Attempt<'a> {
 
     /// Undoes all that has been taken so far. A refund that fails is lost, which only ever admits less.
     async fn give_back(&mut self) {
-        self.release_prepaid();
+        self.undo_cache_claims();
         let (fleet, mut refunds) = (self.fleet, Vec::new());
         for (at, step) in self.steps.iter_mut().enumerate() {
             let Step::Charged(counter, receipt) = step else { continue };

@@ -65,7 +65,7 @@ pub(crate) enum Cached {
 #[derive(Default)]
 pub(crate) struct Refresh {
     /// The others count on this request for news. If it does not go, call [`LocalCache::cancel_refresh`].
-    pub(super) is_ours: bool,
+    pub(super) is_claimed: bool,
     pub(super) block: Option<Block>,
 }
 
@@ -191,7 +191,7 @@ impl LocalCache {
             return Cached::Unknown(Some(outcome), Refresh::default());
         }
         entry.refreshing_until = now + LIFETIME - REFRESH_FROM;
-        Cached::Unknown(Some(outcome), Refresh { is_ours: true, block })
+        Cached::Unknown(Some(outcome), Refresh { is_claimed: true, block })
     }
 
     /// Counts this node's unspent leases as given back, which a real request does before it asks.
