@@ -42,28 +42,24 @@ pub(super) async fn follow_policy(
             move || (source.other_files(), source.load())
         });
         let (other_files, loaded) = loaded.await?;
-        let mut follow = |files: &[_]| watch.files.follow(&[files, &other_files].concat());
+        let read = match &loaded {
+            Ok((policy, _)) => policy.files(),
+            Err(error) => {
+                error.downcast_ref().map_or(std::slice::from_ref(&source.path), LoadError::files)
+            }
+        };
+        // With SIGHUP the operator says that the files are complete.
+        if !watch.files.confirm_read(&[read, &other_files].concat()) && cause.is_some() {
+            continue;
+        }
         let result = match loaded {
             Ok((policy, warnings)) => {
-                follow(policy.files());
                 let is_news = cause.is_none()
                     || last_error.is_some()
                     || policy.version() != target.current().version();
-                if is_news {
-                    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-                    install(&target, policy).await
-                } else {
-                    Ok(())
-                }
+                if is_news { install(&target, policy, &warnings).await } else { Ok(()) }
             }
-            Err(error) => {
-                follow(
-                    error
-                        .downcast_ref()
-                        .map_or(std::slice::from_ref(&source.path), LoadError::files),
-                );
-                Err(format!("{error:#}"))
-            }
+            Err(error) => Err(format!("{error:#}")),
         };
         let error = result.err().inspect(|_| watch.files.retry());
         let is_news = cause != Some(Change::Possible) || error != last_error;
@@ -77,9 +73,11 @@ pub(super) async fn follow_policy(
     }
 }
 
-async fn install(target: &Target, policy: Policy) -> Result<(), String> {
-    // With a new issuer's keys not yet here, every signed-in user would be anonymous for a moment.
+async fn install(target: &Target, policy: Policy, warnings: &[String]) -> Result<(), String> {
     let current = target.current();
+    policy.check_tables_against(&current).map_err(|error| error.to_string())?;
+    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    // With a new issuer's keys not yet here, every signed-in user would be anonymous for a moment.
     if let Some(keys) = policy.remote_keys()
         && current.remote_keys().is_none_or(|old| old.url() != keys.url())
     {

@@ -22,6 +22,7 @@ mod memory;
 mod nginx;
 mod operate;
 mod proxy;
+mod reloading;
 mod replay;
 mod same_decisions;
 mod spelling;

@@ -7,6 +7,8 @@ mod located;
 mod problem;
 mod text_or;
 mod watch;
+#[cfg(target_os = "linux")]
+mod writers;
 
 use std::{
     fs::File,

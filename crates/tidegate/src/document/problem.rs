@@ -115,13 +115,12 @@ impl LoadError {
     }
 
     pub(super) fn unreadable(path: &Path, error: &io::Error) -> Self {
-        let summary = format!("cannot read {}: {error}", path.display());
-        Self {
-            report: format!("error: {summary}"),
-            summary,
-            problems: Vec::new(),
-            files: vec![path.to_owned()],
-        }
+        Self::unplaced(format!("cannot read {}: {error}", path.display()), vec![path.to_owned()])
+    }
+
+    /// An error that belongs to no line.
+    pub(crate) fn unplaced(summary: String, files: Vec<PathBuf>) -> Self {
+        Self { report: format!("error: {summary}"), summary, problems: Vec::new(), files }
     }
 
     /// Every problem under its line of the file, for a terminal.

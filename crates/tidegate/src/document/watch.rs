@@ -3,29 +3,81 @@
 //! It polls what each path leads to. Unlike file system events, that sees an in-place write, a
 //! rename, Kubernetes' swap of a symbolic link and a network file system all in the same way.
 
-use std::{fs::Metadata, path::PathBuf, time::Duration};
+use std::{
+    fs::Metadata,
+    path::PathBuf,
+    time::{Duration, SystemTime},
+};
 
-/// Enough of a file's metadata to change whenever its content does. `None` while it is missing.
-type Stamp = Option<[u64; 5]>;
+#[cfg(target_os = "linux")]
+use super::writers::Writers;
+
+/// Other systems do not say who has a file open.
+#[cfg(not(target_os = "linux"))]
+#[derive(Debug, Default)]
+struct Writers {}
+
+#[cfg(not(target_os = "linux"))]
+impl Writers {
+    fn follow(&mut self, _: &[PathBuf]) {}
+
+    fn unfinished(&mut self) -> Option<&std::path::Path> {
+        None
+    }
+}
+
+/// Files that are replaced faster than they are polled are read after this many polls.
+const MAX_POLLS_BEHIND: u32 = 5;
+/// The log says what a reload is waiting for after this many polls.
+const POLLS_UNTIL_NOTICE: u32 = 20;
+
+/// Enough of a file's metadata to change whenever its content does.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Stamp {
+    /// The device, the inode and the time of creation, as a new file often gets the inode of a deleted one.
+    file: ([u64; 2], Option<SystemTime>),
+    content: [u64; 3],
+}
 
 #[cfg(unix)]
-fn stamp(file: Metadata) -> [u64; 5] {
+fn stamp(file: Metadata) -> Stamp {
     use std::os::unix::fs::MetadataExt;
-    [file.dev(), file.ino(), file.len(), file.ctime() as u64, file.ctime_nsec() as u64]
+    Stamp {
+        file: ([file.dev(), file.ino()], file.created().ok()),
+        content: [file.len(), file.ctime() as u64, file.ctime_nsec() as u64],
+    }
 }
 
 #[cfg(not(unix))]
-fn stamp(file: Metadata) -> [u64; 5] {
-    [0, 0, file.len(), 0, file.modified().map_or(0, crate::clock::unix_micros)]
+fn stamp(file: Metadata) -> Stamp {
+    Stamp {
+        file: ([0, 0], file.created().ok()),
+        content: [file.len(), 0, file.modified().map_or(0, crate::clock::unix_micros)],
+    }
+}
+
+/// A stamp is `None` while its file is missing.
+fn stamps(files: &[PathBuf]) -> Vec<Option<Stamp>> {
+    files.iter().map(|path| path.metadata().ok().map(stamp)).collect()
+}
+
+/// Whether each file is as it was, or another has taken its place.
+fn are_same_or_replaced(before: &[Option<Stamp>], after: &[Option<Stamp>]) -> bool {
+    before.iter().zip(after).all(|(before, after)| {
+        before == after || before.zip(*after).is_some_and(|(old, new)| old.file != new.file)
+    })
 }
 
 /// Some files, and how they stood when last looked at.
 #[derive(Debug, Default)]
 pub struct Watch {
     files: Vec<PathBuf>,
-    previous: Vec<Stamp>,
+    writers: Writers,
+    previous: Vec<Option<Stamp>>,
     /// As of the last report. `None` for files that were read before they were being watched.
-    reported: Option<Vec<Stamp>>,
+    reported: Option<Vec<Option<Stamp>>>,
+    /// For how many polls there has been a change to report.
+    polls_behind: u32,
     polls_until_retry: u32,
 }
 
@@ -44,14 +96,30 @@ impl Watch {
 
     /// Watches these files.
     pub fn new(files: &[PathBuf]) -> Self {
-        Self { files: files.to_vec(), ..Self::default() }
+        let mut watch = Self::default();
+        watch.follow(files);
+        watch
     }
 
     /// Watches these files from now on.
     pub fn follow(&mut self, files: &[PathBuf]) {
         if self.files != files {
-            *self = Self::new(files);
+            let mut writers = std::mem::take(&mut self.writers);
+            writers.follow(files);
+            *self = Self { files: files.to_vec(), writers, ..Self::default() };
         }
+    }
+
+    /// Follows the files that were just read, and says whether they were complete. If one was being written
+    /// meanwhile, what was read must be dropped, and a change is reported when the writer has finished.
+    pub fn confirm_read(&mut self, files: &[PathBuf]) -> bool {
+        let is_undisturbed = are_same_or_replaced(&self.previous, &stamps(&self.files));
+        self.follow(files);
+        let is_complete = is_undisturbed && self.writers.unfinished().is_none();
+        if !is_complete {
+            self.reported = Some(Vec::new());
+        }
+        is_complete
     }
 
     /// The files could not be used. That may pass by itself, as a lack of file descriptors does, so a change is
@@ -60,16 +128,36 @@ impl Watch {
         self.polls_until_retry = 50;
     }
 
-    /// Reports a change once it has stood for a whole poll, so that a file is not read half written.
+    /// Reports a change once no writer has the file open and it has stood for a whole poll, so that a file is
+    /// not read half written. A file that is renamed into place is complete, so it need not stand for ever.
     pub fn poll(&mut self) -> Option<Change> {
         if self.polls_until_retry == 1 {
             self.reported = None;
         }
         self.polls_until_retry = self.polls_until_retry.saturating_sub(1);
-        let stamps: Vec<Stamp> =
-            self.files.iter().map(|path| path.metadata().ok().map(stamp)).collect();
-        let has_stood = std::mem::replace(&mut self.previous, stamps.clone()) == stamps;
-        (has_stood && self.reported.as_ref() != Some(&stamps))
-            .then(|| self.reported.replace(stamps).map_or(Change::Possible, |_| Change::Certain))
+        let before = std::mem::replace(&mut self.previous, stamps(&self.files));
+        let has_stood = before == self.previous;
+        if !has_stood {
+            self.writers.follow(&self.files);
+        }
+        let unfinished = self.writers.unfinished();
+        if self.reported.as_ref() == Some(&self.previous) {
+            return None;
+        }
+        self.polls_behind = self.polls_behind.saturating_add(1);
+        if let Some(file) = unfinished {
+            if self.polls_behind == POLLS_UNTIL_NOTICE {
+                tracing::warn!("{} is reloaded once its writer has closed it", file.display());
+            }
+            return None;
+        }
+        let is_overdue =
+            self.polls_behind >= MAX_POLLS_BEHIND && are_same_or_replaced(&before, &self.previous);
+        if !has_stood && !is_overdue {
+            return None;
+        }
+        self.polls_behind = 0;
+        let earlier = self.reported.replace(self.previous.clone());
+        Some(if earlier.is_some() { Change::Certain } else { Change::Possible })
     }
 }

@@ -97,8 +97,9 @@ impl EngineBuilder {
     }
 
     /// Follows the file that the policy was [loaded](Policy::load) from, and the files that it names, on a
-    /// thread that ends with the engine. A change is in force within a second. A bad file is logged through
-    /// `tracing`, and the old policy stays.
+    /// thread that ends with the engine. A change is in force within a second, and on Linux not before its writer
+    /// has closed the file. A bad file, or a table that has lost all its rows, is logged through `tracing`, and
+    /// the old policy stays.
     pub fn reloading(self) -> Self {
         Self { reloads: true, ..self }
     }

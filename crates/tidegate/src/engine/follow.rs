@@ -7,9 +7,10 @@ use crate::{Policy, document::Watch, node::Node};
 pub(super) fn start(node: &Arc<Node>) -> io::Result<()> {
     let first = node.snapshot.load().policy.clone();
     // The program may change its working directory.
-    let file = path::absolute(&first.files()[0])?;
+    let files = first.files().iter().map(path::absolute).collect::<io::Result<Vec<_>>>()?;
+    let file = files[0].clone();
     file.metadata()?;
-    let (node, mut watch) = (Arc::downgrade(node), Watch::new(std::slice::from_ref(&file)));
+    let (node, mut watch) = (Arc::downgrade(node), Watch::new(&files));
     let follow = move || {
         loop {
             thread::sleep(Watch::EVERY);
@@ -18,10 +19,15 @@ pub(super) fn start(node: &Arc<Node>) -> io::Result<()> {
                 continue;
             }
             let loaded = Policy::load(&file);
-            watch.follow(loaded.as_ref().map_or_else(|error| error.files(), Policy::files));
+            let read = loaded.as_ref().map_or_else(|error| error.files(), Policy::files);
+            if !watch.confirm_read(read) {
+                continue;
+            }
             let reload = |policy: Policy| {
-                let is_new = policy.version() != node.snapshot.load().policy.version();
+                let current = node.snapshot.load().policy.clone();
+                let is_new = policy.version() != current.version();
                 if is_new {
+                    policy.check_tables_against(&current)?;
                     node.reload(policy)?;
                 }
                 Ok::<_, super::EngineError>(is_new)

@@ -21,6 +21,10 @@ use std::{
 use crate::document::{Document, LoadError};
 #[cfg(feature = "jwt")]
 pub use attributes::jwt::{JwksError, RemoteKeys};
+use attributes::{
+    Derivation,
+    table::{HOW_TO_EMPTY, Table},
+};
 pub use builder::{Limit, PolicyBuilder};
 // These are public for the sake of the `tidegate` command, and may change in any release.
 #[doc(hidden)]
@@ -125,6 +129,29 @@ impl Policy {
             before.get(&limit.name).is_some_and(|old| **old != limit.identity)
         };
         self.written_limits().iter().filter(changed).map(|limit| limit.name.as_str())
+    }
+
+    /// Fails if a table that has rows in `old` has only its header here, so that a failed export is not reloaded.
+    #[doc(hidden)]
+    pub fn check_tables_against(&self, old: &Self) -> Result<(), LoadError> {
+        for (name, _) in self.tables().filter(|(_, table)| table.lacks_rows) {
+            if old.tables().any(|(old_name, table)| old_name == name && table.values().len() > 0) {
+                let message = format!(
+                    "the table of `{name}` has a header and no rows, where it had some ({HOW_TO_EMPTY})"
+                );
+                return Err(LoadError::unplaced(message, self.files.clone()));
+            }
+        }
+        Ok(())
+    }
+
+    /// Each table, with the name of its attribute.
+    fn tables(&self) -> impl Iterator<Item = (&str, &Table)> {
+        let defined = self.attributes.list.iter().chain(&*self.unread);
+        defined.filter_map(|attribute| match &attribute.derivation {
+            Derivation::Defined { table, .. } => Some((&*attribute.name, table.as_deref()?)),
+            _ => None,
+        })
     }
 
     /// Things that are allowed but probably not meant, one line each.

@@ -10,11 +10,17 @@ use super::{
     value::{Form, Value},
 };
 
+/// What to tell the author of a table that [lacks rows](Table::lacks_rows).
+pub(crate) const HOW_TO_EMPTY: &str =
+    "export it again, or if it is meant to be empty, add the line `# empty`";
+
 #[derive(Debug, Default)]
 pub(crate) struct Table {
     by_text: HashMap<Box<str>, Box<str>>,
     by_network: Networks<Box<str>>,
     pub(crate) has_header: bool,
+    /// Its file has no rows and does not say that it is meant so, as after an export that failed.
+    pub(crate) lacks_rows: bool,
     /// It is looked up by `Authorization`, so a row with a bare token stands for `Bearer TOKEN` too.
     pub(crate) holds_bearer_tokens: bool,
 }
@@ -102,15 +108,27 @@ impl Table {
                 }
             }
         }
+        if table.by_text.is_empty() && text.lines().any(is_empty_mark) {
+            return Ok(table);
+        }
         if !has_begun {
             return Err("no line has a key and a value, separated by a comma".to_owned());
         }
+        table.lacks_rows = table.by_text.is_empty();
         Ok(table)
     }
 
     pub(crate) fn values(&self) -> impl ExactSizeIterator<Item = &str> {
         self.by_text.values().map(|value| &**value)
     }
+}
+
+/// The line `# empty`, which a spreadsheet may have padded with empty cells.
+fn is_empty_mark(line: &str) -> bool {
+    let comment = line.trim_start_matches('\u{feff}').trim_start().strip_prefix('#');
+    comment.is_some_and(|comment| {
+        comment.trim_matches([' ', '\t', ',', ';', '|']).eq_ignore_ascii_case("empty")
+    })
 }
 
 fn rows(text: &str, delimiter: u8) -> csv::StringRecordsIntoIter<&[u8]> {

@@ -10,7 +10,10 @@ use crate::{
     policy::{
         PolicySpec,
         attributes::{
-            Attribute, Capture, Derivation, Read, address::parse_network, table::Table, value::Form,
+            Attribute, Capture, Derivation, Read,
+            address::parse_network,
+            table::{HOW_TO_EMPTY, Table},
+            value::Form,
         },
         spec::{AttributeSpec, TextOr},
     },
@@ -289,8 +292,13 @@ impl Compiler<'_> {
                 .fix("write a map, or the path of a CSV file")),
             TextOr::Text(path) => {
                 let text = self.read_beside(spec, path, MAX_TABLE_BYTES)?;
-                Table::from_csv(&text, form, headings)
-                    .map_err(|error| spec.problem(format!("{path}: {error}")))
+                let table = Table::from_csv(&text, form, headings)
+                    .map_err(|error| spec.problem(format!("{path}: {error}")))?;
+                if table.lacks_rows {
+                    let problem = spec.problem(format!("{path} has a header and no rows"));
+                    self.warnings.push(problem.fix(HOW_TO_EMPTY));
+                }
+                Ok(table)
             }
             TextOr::Map(entries) => {
                 let mut table = Table::default();
