@@ -51,18 +51,3 @@ impl PolicySource {
             .unwrap_or_default()
     }
 }
-
-pub(crate) fn put_in_force(
-    engine: &tidegate::Engine,
-    policy: Policy,
-) -> Result<(), tidegate::EngineError> {
-    for limit in policy.restarts(&engine.policy()) {
-        tracing::warn!(
-            "the counters of `{limit}` start fresh, as its kind, algorithm, key, window or shards changed"
-        );
-    }
-    let (limits, version) = (policy.limit_names().len(), policy.version());
-    engine.reload(policy)?;
-    tracing::info!(limits, version = %format_args!("{version:016x}"), "policy reloaded");
-    Ok(())
-}

@@ -218,6 +218,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
         );
     }
     let engine = Arc::new(engine.build()?);
+    monitor.fresh_starts.lock().note_policy(&engine, kubernetes.kubernetes);
     let mut server = Server::start(&settings, engine.clone(), monitor.clone())?;
     if kubernetes.kubernetes {
         server.follow_kubernetes(&kubernetes)?;

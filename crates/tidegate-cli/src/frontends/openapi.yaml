@@ -281,6 +281,10 @@ components:
           properties: {file: *text, version: *text, description: *maybe_text, reload_error: *maybe_text, failed_reloads: *count}
         memory: {type: object, properties: {keys: *count, bytes: *count, evictions: *count}}
         failed_saves: *count
+        fresh_starts:
+          description: The latest limits whose usage an edit of the policy made start fresh.
+          type: array
+          items: {type: object, required: [time, limit, reason], properties: {time: *text, limit: *text, reason: *text}}
         redis:
           type: [object, "null"]
           properties: {trouble: *maybe_text, nodes: *count, errors: *count, p99_ms: &maybe_number {type: [number, "null"]}, local_share: *share}

@@ -202,13 +202,13 @@ impl Cluster {
         own: Arc<Policy>,
         known: &mut Known,
         engine: &Arc<Engine>,
-        monitor: &Monitor,
+        monitor: &Arc<Monitor>,
     ) -> anyhow::Result<()> {
         let candidates: Vec<_> = known.resources.values().map(Tracked::candidates).collect();
-        let (namespace, engine) = (self.namespace.clone(), engine.clone());
+        let (namespace, engine, told) = (self.namespace.clone(), engine.clone(), monitor.clone());
         let reports = tokio::task::spawn_blocking(move || {
             let (policy, reports) = own.with_resources(&candidates, namespace.as_deref());
-            crate::policy_source::put_in_force(&engine, policy).map(|()| reports)
+            told.put_in_force(&engine, policy).map(|()| reports)
         });
         for (((namespace, name), tracked), report) in
             known.resources.iter_mut().zip(reports.await??)

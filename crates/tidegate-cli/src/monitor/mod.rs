@@ -1,5 +1,6 @@
 //! What the server has seen: counts of everything, and a sample of who.
 
+mod fresh_starts;
 mod history;
 mod hot_keys;
 mod refusals;
@@ -14,8 +15,12 @@ use std::{
 
 use http::StatusCode;
 use parking_lot::Mutex;
-use tidegate::operate::{CounterKey, Counts, Decided, Observer, Timings};
+use tidegate::{
+    Engine, EngineError, Policy,
+    operate::{CounterKey, Counts, Decided, Observer, Timings},
+};
 
+use fresh_starts::FreshStarts;
 pub(crate) use history::History;
 pub(crate) use hot_keys::HotKeys;
 pub(crate) use refusals::{RefusalLog, Refusals};
@@ -38,6 +43,7 @@ pub(crate) struct Monitor {
     /// Until a reload works again.
     pub(crate) reload_error: Mutex<Option<String>>,
     pub(crate) failed_saves: AtomicU64,
+    pub(crate) fresh_starts: Mutex<FreshStarts>,
     pub(crate) runtimes: Mutex<Vec<tokio::runtime::Handle>>,
     /// With `--kubernetes`.
     pub(crate) resources: Mutex<Option<Resources>>,
@@ -65,6 +71,15 @@ pub(crate) struct LimitKeys {
 impl Monitor {
     pub(crate) fn resources(&self, change: impl FnOnce(&mut Resources)) {
         change(self.resources.lock().get_or_insert_default());
+    }
+
+    /// Reloads the engine, and records what that does to its counters.
+    pub(crate) fn put_in_force(&self, engine: &Engine, policy: Policy) -> Result<(), EngineError> {
+        let (limits, version) = (policy.limit_names().len(), policy.version());
+        engine.reload(policy)?;
+        self.fresh_starts.lock().note_policy(engine, false);
+        tracing::info!(limits, version = %format_args!("{version:016x}"), "policy reloaded");
+        Ok(())
     }
 
     pub(crate) fn reloaded(&self, error: Option<String>, is_news: bool) {

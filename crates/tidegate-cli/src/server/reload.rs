@@ -6,11 +6,7 @@ use tidegate::{Engine, LoadError, Policy, document::Change};
 use tokio::task::spawn_blocking;
 
 use super::{jwks, watch::Watch};
-use crate::{
-    monitor::Monitor,
-    net::ServerTls,
-    policy_source::{PolicySource, put_in_force},
-};
+use crate::{monitor::Monitor, net::ServerTls, policy_source::PolicySource};
 
 /// Where a policy goes when its file has changed.
 pub(super) enum Target {
@@ -57,7 +53,7 @@ pub(super) async fn follow_policy(
                 let is_news = cause.is_none()
                     || last_error.is_some()
                     || policy.version() != target.current().version();
-                if is_news { install(&target, policy, &warnings).await } else { Ok(()) }
+                if is_news { install(&target, &monitor, policy, &warnings).await } else { Ok(()) }
             }
             Err(error) => Err(format!("{error:#}")),
         };
@@ -73,7 +69,12 @@ pub(super) async fn follow_policy(
     }
 }
 
-async fn install(target: &Target, policy: Policy, warnings: &[String]) -> Result<(), String> {
+async fn install(
+    target: &Target,
+    monitor: &Monitor,
+    policy: Policy,
+    warnings: &[String],
+) -> Result<(), String> {
     let current = target.current();
     policy.check_tables_against(&current).map_err(|error| error.to_string())?;
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
@@ -86,7 +87,7 @@ async fn install(target: &Target, policy: Policy, warnings: &[String]) -> Result
 
     match target {
         Target::Engine(engine) => {
-            put_in_force(engine, policy).map_err(|error| error.to_string())?
+            monitor.put_in_force(engine, policy).map_err(|error| error.to_string())?
         }
         Target::Kubernetes(own) => drop(own.send_replace(policy.into())),
     }

@@ -73,9 +73,11 @@ impl Admin<'_> {
         let position = policy
             .position_of(&control.limit)
             .map_err(|_| ControlError::UnknownLimit(control.limit.clone()))?;
+        let limit = &policy.limits[*position as usize];
         if let Effect::Override { to } = &control.effect {
-            policy.limits[*position as usize].tier_for(to).map_err(ControlError::Invalid)?;
+            limit.tier_for(to).map_err(ControlError::Invalid)?;
         }
+        control.limit = limit.stored_name().into();
         if lasts.is_zero() || micros(lasts) > 2 * MAX_PERIOD {
             return Err(ControlError::Invalid(
                 "`for` must be more than zero and at most 20 years".into(),
@@ -93,10 +95,12 @@ impl Admin<'_> {
         Ok(self.for_display(control))
     }
 
-    /// Puts the id that may be shown in place of the key's plain digest.
+    /// Puts the id that may be shown in place of the key's plain digest, and the limit's name of today.
     fn for_display(self, control: Control) -> Control {
         let key_ids = &self.0.node.environment.key_ids;
         let key_id = u128::from_str_radix(&control.key_id, 16).map(|digest| key_ids.of(digest));
-        Control { key_id: key_id.unwrap_or_default(), ..control }
+        let renamed = self.0.node.snapshot.load().renamed.get(&control.limit).cloned();
+        let limit = renamed.unwrap_or(control.limit);
+        Control { key_id: key_id.unwrap_or_default(), limit, ..control }
     }
 }

@@ -9,9 +9,11 @@ use tidegate_core::{
 
 use super::{
     attributes::{Attributes, Read},
+    identity::Identity,
     matching::{AnyOf, Index},
     spec::{OnMissing, OnStoreError, SyncMode},
 };
+use crate::key::Parts;
 
 #[derive(Clone)]
 pub(crate) struct Limit {
@@ -43,6 +45,10 @@ pub(crate) struct Limit {
     /// Everything that gives a counter its meaning. While it stays the same, so do the counters.
     /// Keys in Redis are named after it, so its bytes are stored data.
     pub(crate) identity: Arc<[u8]>,
+    pub(super) identity_parts: Identity,
+    /// Its identity under the algorithm in `formerly`, in parts and as bytes. Counters in memory keep that one, and
+    /// are converted when next seen. Redis cannot convert a counter.
+    pub(super) former_identity: Option<(Identity, Arc<[u8]>)>,
     pub(crate) reserve: Option<Reserve>,
     pub(crate) count: Option<Count>,
     /// The name of a response header.
@@ -59,6 +65,32 @@ pub(crate) struct Limit {
 }
 
 impl Limit {
+    /// The name that its bans, overrides and shadow are stored under.
+    pub(crate) fn stored_name(&self) -> &str {
+        &self.identity_parts.stored_name
+    }
+
+    /// The identity that its counters in memory are found by.
+    pub(crate) fn identity_in_memory(&self) -> &[u8] {
+        self.former_identity.as_ref().map_or(&self.identity, |(_, bytes)| bytes)
+    }
+
+    /// Puts its names and its counters under a resource's prefix, where nothing outside that resource has any.
+    pub(super) fn under_prefix(mut self, prefix: &str) -> Self {
+        let former = self.former_identity.as_mut().map(|(parts, bytes)| (parts, bytes));
+        for (parts, bytes) in
+            former.into_iter().chain([(&mut self.identity_parts, &mut self.identity)])
+        {
+            // No limit of a file has an empty name.
+            let mut prefixed = Parts::default();
+            [&b""[..], prefix.as_bytes(), bytes].into_iter().for_each(|part| prefixed.push(part));
+            *bytes = prefixed.0[..].into();
+            parts.stored_name.insert_str(0, prefix);
+        }
+        self.name.insert_str(0, prefix);
+        self
+    }
+
     /// Whether a request with a rejected credential might have matched it, had that been accepted.
     pub(crate) fn is_matched_by_credential(&self, attributes: &Attributes) -> bool {
         let mut conditions = self.selects.matchers.iter().flat_map(|matcher| &matcher.0);

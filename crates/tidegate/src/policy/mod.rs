@@ -5,6 +5,7 @@ mod builder;
 mod client_page;
 mod compile;
 mod describe;
+mod identity;
 pub(crate) mod limit;
 pub(crate) mod matching;
 mod needs;
@@ -30,6 +31,7 @@ pub use builder::{Limit, PolicyBuilder};
 #[doc(hidden)]
 pub use {
     compile::resources::{Resource, ResourceReport},
+    identity::LimitRecord,
     needs::{Input, Needs},
     spec::PolicySpec,
 };
@@ -118,17 +120,6 @@ impl Policy {
     /// The limits' names, in the order of the file.
     pub fn limit_names(&self) -> impl ExactSizeIterator<Item = &str> {
         self.written_limits().iter().map(|limit| limit.name.as_str())
-    }
-
-    /// The limits of `old` that this policy keeps by name, but with counters that start fresh.
-    #[doc(hidden)]
-    pub fn restarts<'a>(&'a self, old: &'a Self) -> impl Iterator<Item = &'a str> {
-        let before: foldhash::HashMap<_, _> =
-            old.written_limits().iter().map(|limit| (&limit.name, &limit.identity)).collect();
-        let changed = move |limit: &&Arc<limit::Limit>| {
-            before.get(&limit.name).is_some_and(|old| **old != limit.identity)
-        };
-        self.written_limits().iter().filter(changed).map(|limit| limit.name.as_str())
     }
 
     /// Fails if a table that has rows in `old` has only its header here, so that a failed export is not reloaded.

@@ -26,7 +26,7 @@ pub(crate) type Numbers = serde_json::Map<String, serde_json::Value>;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Control {
-    /// The limit's name.
+    /// The limit's name. In stored data it is the name in the limit's `formerly`, if that has one.
     pub limit: String,
     /// The key's id, as the logs show it. Empty for a shadow. In stored data it is the key's plain digest.
     pub key_id: String,

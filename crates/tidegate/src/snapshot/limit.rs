@@ -64,7 +64,7 @@ impl BoundLimit {
             spec.preflight.as_ref().map(|tier| bind(Role::Preflight, tier, 0)).transpose()?;
 
         // Saved counters are found by these fingerprints, so the way to them must never change.
-        let seeds: [u8; 32] = digest(&[&seed[..], &spec.identity].concat());
+        let seeds: [u8; 32] = digest(&[&seed[..], spec.identity_in_memory()].concat());
         let fingerprinter = Fingerprinter::new(std::array::from_fn(|nth| {
             u64::from_le_bytes(seeds.as_chunks().0[nth])
         }));

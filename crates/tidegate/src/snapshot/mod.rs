@@ -42,6 +42,8 @@ pub(crate) struct Snapshot {
     pub(crate) key_ids: Arc<KeyIds>,
     /// The size of the fleet that this node's shares were worked out for. `None` without a fleet.
     pub(crate) nodes: Option<u64>,
+    /// The names of the limits that have been renamed, by their former names.
+    pub(crate) renamed: HashMap<String, String>,
     by_identity: HashMap<Arc<[u8]>, u32>,
 }
 
@@ -82,7 +84,7 @@ impl Snapshot {
                 controls: if is_descriptors_own {
                     Arc::default()
                 } else {
-                    environment.controls.of_limit(&spec.name)
+                    environment.controls.of_limit(spec.stored_name())
                 },
                 memory: environment.memory.clone(),
                 nodes,
@@ -92,6 +94,10 @@ impl Snapshot {
         let positions = || (0..).zip(&policy.limits);
         Ok(Self {
             limits,
+            renamed: (policy.limits.iter())
+                .filter(|limit| limit.stored_name() != limit.name)
+                .map(|limit| (limit.stored_name().into(), limit.name.clone()))
+                .collect(),
             by_identity: positions().map(|(at, limit)| (limit.identity.clone(), at)).collect(),
             matched_by_credential: positions()
                 .filter(|(_, limit)| limit.is_matched_by_credential(&policy.attributes))

@@ -99,3 +99,20 @@ crate::stores::on_every_store!(
     no_setting_reaches_past_its_resource,
     traffic_cannot_be_given_twice,
 );
+
+#[test]
+fn formerly_reaches_only_the_counters_of_its_own_resource() {
+    let (running, _) = engine(&[("a", "r", "limits: [{name: l, rate: 1/h}]")]);
+    assert_eq!(refuser(&running, "host=a.test"), "nobody");
+    for former in ["l", "a/r/l", "../../a/r/l"] {
+        let spec = format!("limits: [{{name: m, formerly: '{former}', rate: 1/h}}]");
+        let (next, errors) =
+            engine(&[("a", "r", "limits: [{name: m, formerly: l, rate: 1/h}]"), ("b", "r", &spec)]);
+        assert_eq!(errors, [""; 0]);
+        running.reload(Policy::clone(&next.policy())).unwrap();
+        assert_eq!(refuser(&running, "host=a.test"), "a/r/m");
+        assert_eq!(refuser(&running, "host=b.test"), "nobody", "{former}");
+    }
+    let shared = "limits: [{name: l, rate: 1/h}, {name: m, formerly: l, rate: 1/h}]";
+    assert!(engine(&[("a", "r", shared)]).1[0].contains("would share the counters of `l`"));
+}

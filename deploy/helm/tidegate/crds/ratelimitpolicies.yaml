@@ -216,6 +216,12 @@ spec:
                           x-kubernetes-preserve-unknown-fields: true
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
+                    formerly:
+                      description: >-
+                        The name that it had, or `{name, algorithm}`, so that what keys have used
+                        outlives that edit.
+                      nullable: true
+                      x-kubernetes-preserve-unknown-fields: true
                     headroom:
                       description: "With `sync: local`, how much more than an equal share each node admits, such as `10%`."
                       nullable: true

@@ -99,6 +99,10 @@ pub(super) fn status(status: &Value, out: &mut impl Write) -> io::Result<()> {
             status["failed_saves"]
         )?;
     }
+    for fresh in status["fresh_starts"].as_array().into_iter().flatten() {
+        let [limit, time, reason] = ["limit", "time", "reason"].map(|field| text(&fresh[field]));
+        writeln!(out, "The usage of `{limit}` started fresh at {time}: {reason}")?;
+    }
     match redis {
         Value::Null => writeln!(out, "{} keys in memory", status["memory"]["keys"])?,
         _ if redis["trouble"].is_null() => {

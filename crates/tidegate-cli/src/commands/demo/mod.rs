@@ -61,6 +61,7 @@ pub(crate) fn run(args: Args, out: &mut impl Write) -> anyhow::Result<()> {
         args.server.memory.share_out(Engine::builder(policy)).observer(monitor.clone()).build()?,
     );
     let mut server = Server::start(&args.server, engine.clone(), monitor.clone())?;
+    monitor.fresh_starts.lock().note_policy(&engine, false);
     let lifecycle = server.lifecycle();
 
     let hello = backend::HelloWorld::new();

@@ -116,6 +116,7 @@ impl Admin {
             },
             "memory": {"keys": memory.keys, "bytes": memory.bytes, "evictions": memory.evictions},
             "failed_saves": self.monitor.failed_saves.load(Relaxed),
+            "fresh_starts": self.monitor.fresh_starts.lock().recent,
             "redis": redis,
             "has_backend": self.has_backend,
             "limits": limits,

@@ -1,7 +1,5 @@
 //! Builds one limit: its numbers, overrides and fallback.
 
-use std::sync::Arc;
-
 use jiff::tz::TimeZone;
 use tidegate_core::{Algorithm, Quota, Rate, SECOND, State};
 
@@ -9,18 +7,18 @@ use super::{Compiler, flight, is_header_name, matcher::Scope};
 use crate::{
     clock::micros,
     document::{At, Document, Problem, Scalar},
-    key::Parts,
     policy::{
         attributes::Read,
+        identity::Identity,
         limit::{Cost, Fallback, Kind, Limit, Override, Tier},
         matching::{AnyOf, Index, Matcher},
-        spec::{FallbackSpec, LimitSpec, OnMissing, OverrideSpec},
+        spec::{FallbackSpec, LimitSpec, OnMissing, OverrideSpec, TextOr},
     },
 };
 
 impl Compiler<'_> {
     pub(super) fn limit(&mut self, spec: &At<LimitSpec>) -> Option<Limit> {
-        if spec.name.trim().is_empty() || spec.name.contains(char::is_control) {
+        if !is_name(&spec.name) {
             self.problems.push(
                 spec.name
                     .problem("a limit's name is one line of text")
@@ -94,6 +92,8 @@ impl Compiler<'_> {
 
         let sharing = self.accept(super::sharing::sharing(spec, kind, &tiers))?;
         let on_missing = spec.on_missing.as_deref().copied().unwrap_or_default();
+        let identity = self.identity(spec, &key, kind, &tiers, sharing.shards);
+        let former_identity = self.accept(former_identity(spec, &identity, &tiers))?;
         let key_parts = || key.iter().map(|read| self.attributes.of(read));
         Some(Limit {
             counts_rejected_by_address: on_missing == OnMissing::Address
@@ -101,7 +101,9 @@ impl Compiler<'_> {
             is_per_client: key_parts().any(|part| part.identifies_client),
             preflight: if key.is_empty() { None } else { preflight_tier(kind, &tiers) },
             counts_each_tier: client_picks_tier && tiers.iter().any(|tier| tier.rule.is_bucket()),
-            identity: self.identity(&spec.name, &key, kind, &tiers, sharing.shards),
+            identity: identity.to_bytes(),
+            identity_parts: identity,
+            former_identity: former_identity.map(|former| (former.clone(), former.to_bytes())),
             name: spec.name.to_string(),
             selects,
             except,
@@ -180,27 +182,51 @@ impl Compiler<'_> {
 
     fn identity(
         &self,
-        name: &str,
+        spec: &LimitSpec,
         key: &[Read],
         kind: Kind,
         tiers: &[Tier],
         shards: u64,
-    ) -> Arc<[u8]> {
-        let (algorithm, period) = match (kind, tiers.first()) {
-            (Kind::Rate, Some(Tier { quota, rule })) => {
-                (quota.algorithm().name(), if rule.is_bucket() { 0 } else { quota.rate.period() })
-            }
-            (Kind::Concurrency(_), _) => ("concurrency", 0),
-            _ => ("breaker", 0),
+    ) -> Identity {
+        let identity = Identity {
+            stored_name: spec.stored_name().into(),
+            algorithm: if let Kind::Concurrency(_) = kind { "concurrency" } else { "breaker" }
+                .into(),
+            period: 0,
+            shards,
+            key: key.iter().map(|read| self.attributes.name(read).to_string()).collect(),
         };
-        let mut parts = Parts::default();
-        parts.push(name.as_bytes());
-        parts.push(algorithm.as_bytes());
-        parts.push_number(period);
-        parts.push_number(shards);
-        key.iter().for_each(|read| parts.push(self.attributes.name(read).as_bytes()));
-        parts.0[..].into()
+        match (kind, tiers.first()) {
+            (Kind::Rate, Some(Tier { quota, .. })) => {
+                identity.under(quota.algorithm(), quota.rate.period())
+            }
+            _ => identity,
+        }
     }
+}
+
+fn is_name(text: &str) -> bool {
+    !text.trim().is_empty() && !text.contains(char::is_control)
+}
+
+/// Checks `formerly`. If that names an algorithm, this is the identity that the limit had under it.
+fn former_identity(
+    spec: &LimitSpec,
+    identity: &Identity,
+    tiers: &[Tier],
+) -> Result<Option<Identity>, Problem> {
+    let Some(formerly) = &spec.formerly else { return Ok(None) };
+    if matches!(formerly.value, TextOr::Retyped) || !is_name(spec.stored_name()) {
+        return Err(formerly
+            .problem("this is not a limit's name")
+            .fix("write the name that the limit had, in quotes if it is a number"));
+    }
+    let TextOr::Map(former) = &formerly.value else { return Ok(None) };
+    let Some(written) = &former.algorithm else { return Ok(None) };
+    let Some(own) = tiers.first().filter(|_| spec.rate.is_some() && !spec.is_unlimited()) else {
+        return Err(written.problem("only a rate has an algorithm").fix("remove it"));
+    };
+    Ok(Some(identity.clone().under(algorithm(written)?, own.quota.rate.period())))
 }
 
 fn rate(written: &At<Scalar>) -> Result<Rate, Problem> {

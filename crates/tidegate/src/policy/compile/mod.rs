@@ -145,6 +145,20 @@ impl<'a> Compiler<'a> {
                     .push(problem.fix("give each limit its own name; counters belong to it"));
             }
         }
+        let mut by_stored_name = HashMap::default();
+        for limit in specs {
+            if let Some(other) = by_stored_name.insert(limit.stored_name(), limit)
+                && let Some(formerly) = limit.formerly.as_ref().or(other.formerly.as_ref())
+            {
+                let problem = formerly.problem(format!(
+                    "`{}` and `{}` would share the counters of `{}`",
+                    &**other.name,
+                    &**limit.name,
+                    limit.stored_name()
+                ));
+                self.problems.push(problem.fix("only one limit can have or have had a name"));
+            }
+        }
         specs.iter().filter_map(|limit| self.limit(limit)).collect()
     }
 

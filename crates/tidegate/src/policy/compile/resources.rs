@@ -11,7 +11,6 @@ use foldhash::HashMap;
 use super::{Compiler, tidy_wordings};
 use crate::{
     document::{Document, LoadError, Problem},
-    key::Parts,
     policy::{
         Policy, PolicySpec,
         attributes::{
@@ -283,21 +282,14 @@ impl Joined {
         let first = self.policy.limits.len() as u32;
         (report.limits, report.warnings) = (limits.len(), warnings);
         for (position, limit) in (first..).zip(limits) {
+            let limit = limit.under_prefix(&prefix);
             let selects = if limit.selects.is_empty() {
                 vec![Matcher(Vec::new())]
             } else {
                 limit.selects.matchers
             };
-            // No limit of a file has an empty name.
-            let mut identity = Parts::default();
-            [&b""[..], prefix.as_bytes(), &limit.identity]
-                .into_iter()
-                .for_each(|part| identity.push(part));
-            let name = format!("{prefix}{}", limit.name);
-            self.policy.positions.insert(name.clone(), position);
+            self.policy.positions.insert(limit.name.clone(), position);
             self.policy.limits.push(Arc::new(Limit {
-                name,
-                identity: identity.0[..].into(),
                 selects: AnyOf::new(confined(selects).collect()),
                 except: AnyOf::new(
                     limit.except.matchers.into_iter().chain(is_allowed.clone()).collect(),
@@ -349,7 +341,8 @@ impl Joined {
             }
         }
         for limit in limits() {
-            if self.policy.positions.contains_key(&format!("{prefix}{}", &**limit.name)) {
+            let names = [&**limit.name, limit.stored_name()].map(|name| format!("{prefix}{name}"));
+            if names.iter().any(|name| self.policy.positions.contains_key(name)) {
                 problems
                     .push(limit.name.problem("the server's own policy has a limit of this name"));
             }

@@ -100,6 +100,8 @@ pub(crate) struct RegexSpec {
 pub(crate) struct LimitSpec {
     /// Unique. Counters belong to the name and the key.
     pub(crate) name: At<Scalar>,
+    /// The name that it had, or `{name, algorithm}`, so that what keys have used outlives that edit.
+    pub(crate) formerly: Option<At<TextOr<FormerSpec>>>,
     /// Which requests it applies to: a matcher, or a list of which any may hold. Default: all.
     #[serde(rename = "match", default, deserialize_with = "even_if_blank")]
     pub(crate) selects: Option<OneOrMany<MatcherSpec>>,
@@ -169,7 +171,28 @@ pub(crate) struct LimitSpec {
     pub(crate) on_store_error: Option<At<OnStoreError>>,
 }
 
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(rename = "Formerly")]
+pub(crate) struct FormerSpec {
+    /// The name that the limit had first.
+    pub(crate) name: Option<At<Scalar>>,
+    /// The algorithm that it had first. This has no effect on counters in Redis.
+    #[serde(default)]
+    #[schemars(schema_with = "algorithm_names")]
+    pub(crate) algorithm: Option<At<String>>,
+}
+
 impl LimitSpec {
+    /// The name that its counters belong to.
+    pub(crate) fn stored_name(&self) -> &str {
+        match self.formerly.as_deref() {
+            Some(TextOr::Text(name)) => name,
+            Some(TextOr::Map(FormerSpec { name: Some(name), .. })) => name,
+            _ => &self.name,
+        }
+    }
+
     pub(crate) fn is_unlimited(&self) -> bool {
         self.rate.as_ref().is_some_and(|rate| rate.trim().eq_ignore_ascii_case("unlimited"))
     }

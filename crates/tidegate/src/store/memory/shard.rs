@@ -1,5 +1,7 @@
 //! The counters behind one lock: finding, creating, reclaiming and evicting them.
 
+use std::mem::discriminant;
+
 use slab::Slab;
 use tidegate_core::{Adjustment, Ask, Micros, Outcome, Rule, State};
 
@@ -374,7 +376,18 @@ fn inspect<T>(
 }
 
 #[cold]
-fn adopted(shared: &Shared, old: RuleId, new: &Rule, mut state: State, now: Micros) -> State {
-    new.adopt(shared.rules.read().get(old), &mut state, now);
-    state
+fn adopted(shared: &Shared, old: RuleId, new: &Rule, state: State, now: Micros) -> State {
+    converted(shared.rules.read().get(old), new, state, now)
+}
+
+/// Restates under `new` what was used under `old`.
+pub(super) fn converted(old: &Rule, new: &Rule, mut state: State, now: Micros) -> State {
+    if discriminant(&old.terms()) == discriminant(&new.terms()) {
+        new.adopt(old, &mut state, now);
+        return state;
+    }
+    // Two algorithms have only the amount in common, so that is charged as if it were used now.
+    let mut fresh = State::default();
+    new.charge(&mut fresh, now, old.used(&state, now).min(new.capacity()), |_| false);
+    fresh
 }

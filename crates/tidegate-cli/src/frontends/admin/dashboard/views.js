@@ -18,6 +18,7 @@ import { make, plain } from "./dom.js";
  * @typedef {{time: string, audit: string, limit: string, key: string, from: string, reason: string | null}} Action
  * @typedef {{version: string, has_backend: boolean, limits: Limit[], controls: Control[], refusals: Refusal[],
  *   audit: Action[], history: Point[], memory: {keys: number, bytes: number, evictions: number},
+ *   failed_saves: number, fresh_starts: {time: string, limit: string, reason: string}[],
  *   policy: {file: string, version: string, description: string | null, reload_error: string | null},
  *   redis: {trouble: string | null, nodes: number, p99_ms: number | null, local_share: number} | null}} Status
  * @typedef {{allowed: boolean, settled: string | null, ignored: string[], limits: {name: string, applies: boolean,
@@ -66,13 +67,18 @@ export function health({ redis, policy, version }) {
 }
 
 /** @param {Status} status */
-export function alerts({ redis, policy, memory, limits }) {
+export function alerts({ redis, policy, memory, limits, failed_saves, fresh_starts }) {
   const open = limits.filter((limit) => limit.open_breakers).map((limit) => limit.name);
   return [
     policy.reload_error && ["The last reload failed, and the old policy is in force.", policy.reload_error],
     redis?.trouble && ["Redis cannot be reached, and on_store_error decides.", redis.trouble],
     open.length > 0 && ["A breaker is open.", open.join(", ")],
     memory.evictions > 0 && ["Memory has been at its cap.", `${number(memory.evictions)} counters in use were dropped.`],
+    failed_saves > 0 && ["Saves of the state file have failed.", "The server's log says why."],
+    ...fresh_starts.map(({ time, limit, reason }) => [
+      `The usage of ${limit} started fresh.`,
+      `On ${new Date(time).toLocaleString("en-GB")}, ${reason}.`,
+    ]),
   ].map((alert) => alert && plain("div.card.alert", plain("b", alert[0]), " ", alert[1]));
 }
 

@@ -1,0 +1,58 @@
+//! Tells the operator when an edit of the policy has made a limit's usage start fresh.
+
+use std::{collections::VecDeque, time::SystemTime};
+
+use serde::Serialize;
+use tidegate::{Engine, policy::LimitRecord};
+
+use crate::json_lines::timestamp;
+
+const MAX_KEPT: usize = 20;
+
+#[derive(Clone, Serialize)]
+pub(crate) struct FreshStart {
+    time: String,
+    limit: String,
+    reason: String,
+}
+
+#[derive(Default)]
+pub(crate) struct FreshStarts {
+    /// The limits whose counters the server has.
+    pub(crate) known: Vec<LimitRecord>,
+    /// The latest, for the dashboard.
+    pub(crate) recent: VecDeque<FreshStart>,
+}
+
+impl FreshStarts {
+    /// Compares the policy in force with the last one. While it `is_partial`, Kubernetes resources are yet to
+    /// join it, so the limits that it lacks are not forgotten.
+    pub(crate) fn note_policy(&mut self, engine: &Engine, is_partial: bool) {
+        let mut limits = engine.policy().limit_records(engine.nodes().is_some());
+        if limits == self.known {
+            return;
+        }
+        let known = std::mem::take(&mut self.known);
+        let dropped: Vec<_> =
+            known.iter().filter(|old| !limits.iter().any(|new| new.continues(old))).collect();
+        for limit in limits.iter().filter(|new| !known.iter().any(|old| new.continues(old))) {
+            if let Some(reason) = limit.why_fresh(&dropped) {
+                self.report(limit.name(), reason);
+            }
+        }
+        if is_partial {
+            let is_absent = |old: &&LimitRecord| limits.iter().all(|new| new.name() != old.name());
+            let absent: Vec<_> = dropped.into_iter().filter(is_absent).cloned().collect();
+            limits.extend(absent);
+        }
+        self.known = limits;
+    }
+
+    fn report(&mut self, limit: &str, reason: String) {
+        tracing::warn!("the counters of `{limit}` start fresh: {reason}");
+        self.recent.retain(|earlier| earlier.limit != limit);
+        self.recent.truncate(MAX_KEPT - 1);
+        let time = timestamp(SystemTime::now());
+        self.recent.push_front(FreshStart { time, limit: limit.into(), reason });
+    }
+}
