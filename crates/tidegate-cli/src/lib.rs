@@ -59,7 +59,7 @@ enum Command {
 impl Command {
     fn run(self, out: &mut impl io::Write) -> anyhow::Result<ExitCode> {
         match self {
-            Self::Serve(args) => serve::run(*args)?,
+            Self::Serve(args) => return serve::run(*args),
             Self::Demo(args) => demo::run(*args, out)?,
             Self::Check(args) => check::run(&args, out)?,
             Self::Test(args) => return test::run(&args, out),

@@ -144,7 +144,7 @@ pub mod operate {
     #[doc(hidden)]
     pub use crate::{
         decision::LimitPart,
-        engine::{Decided, Description, Observer, SavedState, StateError},
+        engine::{Decided, Description, Journal, Observer, SavedState, StateError},
         meter::{Counts, Timings},
         secrecy::{is_secret_name, shown},
     };

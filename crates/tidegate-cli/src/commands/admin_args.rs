@@ -1,17 +1,13 @@
 //! The flags of the admin port, which `serve` and `demo` share.
 
-use std::{
-    net::Ipv4Addr,
-    path::PathBuf,
-    sync::{Arc, mpsc},
-};
+use std::{net::Ipv4Addr, path::PathBuf, sync::Arc};
 
 use super::read_token;
 use crate::{
     frontends::admin::{Admin, AdminToken, Audit},
     json_lines::JsonLines,
     net::{OptionalAddress, ServerTls},
-    server::{Http, Server, Word},
+    server::{Http, JournalFile, Server},
 };
 
 #[derive(clap::Args)]
@@ -43,7 +39,7 @@ impl AdminArgs {
         server: &mut Server,
         tls: Option<Arc<ServerTls>>,
         has_backend: bool,
-        saver: Option<mpsc::Sender<Word>>,
+        journal: Option<Arc<JournalFile>>,
     ) -> anyhow::Result<(Option<String>, AdminToken)> {
         let mut token =
             AdminToken::new(read_token(self.admin_token, self.admin_token_file.as_deref())?)?;
@@ -53,7 +49,7 @@ impl AdminArgs {
             access: token.access.clone(),
             audit: Arc::new(Audit::new(self.audit_log.checked("--audit-log")?)),
             has_backend,
-            saver,
+            journal,
         };
         // On loopback a certificate would only be in the way.
         let is_exposed = self

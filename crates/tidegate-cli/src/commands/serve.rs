@@ -3,6 +3,7 @@
 use std::{
     net::{Ipv4Addr, SocketAddr},
     path::{Path, PathBuf},
+    process::ExitCode,
     sync::Arc,
     time::Duration,
 };
@@ -22,7 +23,7 @@ use crate::{
     monitor::{Monitor, RefusalLog},
     net::{OptionalAddress, Origin, ServerTls, parse_listen_address},
     policy_source::PolicySource,
-    server::{Http, Log, Server, ServerArgs, StateFile, Transport, parse_timeout},
+    server::{Http, Keeper, Log, Server, ServerArgs, Service, StateFile, Transport, parse_timeout},
 };
 
 #[derive(clap::Args)]
@@ -55,13 +56,18 @@ struct StateArgs {
     /// The file that keeps counters, bans and overrides over a restart, or `off` [default: in ~/.local/state/tidegate]
     #[arg(long, env = "TIDEGATE_STATE", value_name = "FILE")]
     state: Option<PathBuf>,
-    /// How often it is written. A crash loses what was charged since
+    /// How often all of it is written. Limits of an hour or longer are also journaled, four times a second
     #[arg(long, env = "TIDEGATE_STATE_INTERVAL", value_name = "TIME", default_value = "5s", value_parser = parse_timeout)]
     state_interval: Duration,
 }
 
 impl StateArgs {
-    fn claim(&self, policy: &Path, uses_redis: bool) -> anyhow::Result<Option<StateFile>> {
+    fn claim(
+        &self,
+        policy: &Path,
+        addresses: &[SocketAddr],
+        uses_redis: bool,
+    ) -> anyhow::Result<Option<StateFile>> {
         match &self.state {
             Some(off) if off == Path::new("off") => Ok(None),
             Some(_) if uses_redis => {
@@ -83,7 +89,8 @@ impl StateArgs {
                         "a restart will forget the counters: {error:#}. Choose a file with --state"
                     )
                 };
-                Ok(StateFile::for_policy(policy).map_err(warn).ok())
+                let service = Service::new(policy, addresses.iter().copied())?;
+                Ok(StateFile::for_service(service).map_err(warn).ok())
             }
         }
     }
@@ -189,7 +196,7 @@ impl ApiArgs {
     }
 }
 
-pub(crate) fn run(args: Args) -> anyhow::Result<()> {
+pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let Args { policy, server: settings, api, proxy, redis, admin, refusal_log, state, kubernetes } =
         args;
     let _log = Log::start()?;
@@ -208,9 +215,13 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let _refusal_log = RefusalLog::start(monitor.clone(), refusal_log.checked("--refusal-log")?)?;
     let mut engine = settings.memory.share_out(Engine::builder(first)).observer(monitor.clone());
     let named_after = policy.as_ref().map_or(Path::new("/kubernetes"), |source| &source.path);
-    let state_file = state.claim(named_after, redis.redis.is_some())?;
-    if let Some(saved) = state_file.as_ref().map(StateFile::read).transpose()?.flatten() {
+    let addresses: Vec<_> = proxy.proxy.into_iter().chain([api.listen]).collect();
+    let state_file = state.claim(named_after, &addresses, redis.redis.is_some())?;
+    if let Some(file) = &state_file
+        && let Some(saved) = file.read()?
+    {
         engine = engine.restore(saved);
+        monitor.fresh_starts.lock().known = file.limits().to_vec();
     }
     if let Some(url) = &redis.redis {
         engine = engine.redis(
@@ -220,11 +231,11 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let engine = Arc::new(engine.build()?);
     monitor.fresh_starts.lock().note_policy(&engine, kubernetes.kubernetes);
     let mut server = Server::start(&settings, engine.clone(), monitor.clone())?;
+    let keep = |file| Keeper::start(file, engine.clone(), monitor.clone(), state.state_interval);
+    let mut keeper = state_file.map(keep).transpose()?;
     if kubernetes.kubernetes {
         server.follow_kubernetes(&kubernetes)?;
     }
-    let keep = |file: StateFile| file.keep(engine.clone(), monitor.clone(), state.state_interval);
-    let keeper = state_file.map(keep).transpose()?;
 
     let tls = ServerTls::from_flags(api.tls_cert, api.tls_key, api.tls_client_ca)?;
     let lifecycle = server.lifecycle();
@@ -268,9 +279,14 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
         &mut server,
         tls,
         has_backend,
-        keeper.as_ref().map(|keeper| keeper.ask.clone()),
+        keeper.as_ref().map(|keeper| keeper.journal.clone()),
     )?;
     link.iter().for_each(|link| tracing::info!("the dashboard is at {link}"));
     server.run(policy, keeper.as_ref());
-    Ok(())
+    // This is not the code for bad input, after which a supervisor would not start the server again.
+    if let Some(Err(error)) = keeper.as_mut().map(Keeper::finish) {
+        tracing::error!("{error:#}");
+        return Ok(ExitCode::FAILURE);
+    }
+    Ok(ExitCode::SUCCESS)
 }

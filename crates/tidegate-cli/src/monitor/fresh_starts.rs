@@ -1,6 +1,9 @@
 //! Tells the operator when an edit of the policy has made a limit's usage start fresh.
 
-use std::{collections::VecDeque, time::SystemTime};
+use std::{
+    collections::{HashSet, VecDeque},
+    time::SystemTime,
+};
 
 use serde::Serialize;
 use tidegate::{Engine, policy::LimitRecord};
@@ -24,6 +27,12 @@ pub(crate) struct FreshStarts {
     pub(crate) recent: VecDeque<FreshStart>,
 }
 
+/// Those of `limits` whose counters none of `others` counts on.
+fn missing_from<'a>(limits: &'a [LimitRecord], others: &'a [LimitRecord]) -> Vec<&'a LimitRecord> {
+    let counted: HashSet<_> = others.iter().map(LimitRecord::counters).collect();
+    limits.iter().filter(|limit| !counted.contains(&limit.counters())).collect()
+}
+
 impl FreshStarts {
     /// Compares the policy in force with the last one. While it `is_partial`, Kubernetes resources are yet to
     /// join it, so the limits that it lacks are not forgotten.
@@ -33,9 +42,8 @@ impl FreshStarts {
             return;
         }
         let known = std::mem::take(&mut self.known);
-        let dropped: Vec<_> =
-            known.iter().filter(|old| !limits.iter().any(|new| new.continues(old))).collect();
-        for limit in limits.iter().filter(|new| !known.iter().any(|old| new.continues(old))) {
+        let dropped = missing_from(&known, &limits);
+        for limit in missing_from(&limits, &known) {
             if let Some(reason) = limit.why_fresh(&dropped) {
                 self.report(limit.name(), reason);
             }

@@ -46,8 +46,9 @@ pub(crate) use log::{Log, dropped_log_lines};
 pub(crate) use machine::process_usage;
 use memory::MemoryArgs;
 use reload::Target;
-use state_file::Keeper;
-pub(crate) use state_file::{StateFile, Word, create_private, state_folder};
+pub(crate) use state_file::{
+    JournalFile, Keeper, Service, StateFile, create_private, state_folder,
+};
 use workers::Workers;
 pub(crate) use workers::runtime;
 
@@ -259,6 +260,9 @@ impl Server {
             tracing::info!("draining");
             draining.cancel();
             work.close();
+            // The ports close first, since the server that gets the file will want them.
+            tokio::task::yield_now().await;
+            keeper.inspect(|keeper| keeper.hand_over());
             tokio::select! {
                 () = work.wait() => tracing::info!("stopped"),
                 () = tokio::time::sleep(self.drain_timeout) => {

@@ -4,6 +4,7 @@ mod builder;
 mod dispatch;
 mod driver;
 mod follow;
+mod journal;
 mod observer;
 mod pending;
 mod saved_state;
@@ -18,6 +19,7 @@ use crate::{
     plan::Plan, store::Access, ticket::TicketRegistry,
 };
 pub use builder::{EngineBuilder, EngineError};
+pub use journal::Journal;
 pub(crate) use observer::describe;
 pub use observer::{Decided, Description, Observer};
 pub use pending::Pending;

@@ -1,6 +1,6 @@
 //! What gives a limit's counters their meaning, and why an edit makes them start fresh.
 
-use std::sync::Arc;
+use std::{hash::Hash, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use tidegate_core::{Algorithm, Micros};
@@ -85,9 +85,9 @@ impl LimitRecord {
         }))
     }
 
-    /// Whether it counts on the same counters.
-    pub fn continues(&self, old: &Self) -> bool {
-        self.identity == old.identity && self.is_in_redis == old.is_in_redis
+    /// Two limits count on the same counters if this is equal.
+    pub fn counters(&self) -> impl Eq + Hash {
+        (&self.identity, self.is_in_redis)
     }
 
     fn difference_from(&self, earlier: &Self) -> String {

@@ -112,7 +112,7 @@ impl Binding {
             role,
             rule: CounterRule {
                 whole: tier.rule.clone(),
-                local: limit.memory.register(&local)?,
+                local: limit.memory.register(&local)?.journaled(is_long_lived(role, tier)),
                 shared: is_shared.then(|| shared_rule(spec, role, tier)),
             },
             tier: tier.clone(),
@@ -145,6 +145,15 @@ impl Binding {
     pub(crate) fn holds_permits(&self) -> bool {
         self.role == Role::Own && self.limit.spec.concurrency().is_some()
     }
+}
+
+/// Whether a crash must not forget the counter: it is part of a ban, or its usage can last an hour.
+fn is_long_lived(role: Role, Tier { quota, rule }: &Tier) -> bool {
+    const HOUR: Micros = 3_600 * tidegate_core::SECOND;
+    let (count, period) = (u128::from(quota.rate.count()), u128::from(quota.rate.period()));
+    let refills_slowly = u128::from(rule.capacity()) * period >= u128::from(HOUR) * count;
+    let is_long = period >= HOUR.into() || rule.is_bucket() && refills_slowly;
+    matches!(role, Role::Ban | Role::Strikes) || is_long && !rule.holds_permits()
 }
 
 fn shared_rule(limit: &Limit, role: Role, tier: &Tier) -> SharedRule {

@@ -7,6 +7,7 @@ mod errors;
 mod headers;
 mod identity;
 mod index;
+mod journal;
 mod ledger;
 mod operate;
 mod permits;

@@ -10,7 +10,7 @@ use tidegate::operate::{Control, CounterKey, Effect};
 use super::{Admin, Failure, status::control_json};
 use crate::{
     frontends::api::{Attributes, json::parse},
-    server::{Caller, Word},
+    server::Caller,
 };
 
 #[derive(Deserialize)]
@@ -60,7 +60,6 @@ impl Admin {
         let record = async |mut done: Value| {
             done["reason"] = json!(reason);
             self.audit.record(action, caller, done).await;
-            self.saver.iter().for_each(|saver| drop(saver.send(Word::SaveNow)));
         };
         let (mut controls, mut keys) = (Vec::<Control>::new(), Vec::new());
         match action {
@@ -143,6 +142,9 @@ impl Admin {
                 ));
             }
         }
+        if action != "lookup" {
+            self.save().await?;
+        }
         let mut standings = Vec::new();
         for key in &keys {
             standings.push(self.key_json(key).await?);
@@ -150,6 +152,18 @@ impl Admin {
         Ok(
             json!({"keys": standings, "controls": controls.iter().map(control_json).collect::<Value>()}),
         )
+    }
+
+    /// Waits until what was done is on the disk, so that no crash can undo an action that was acknowledged.
+    async fn save(&self) -> Result<(), Failure> {
+        let Some(journal) = self.journal.clone() else { return Ok(()) };
+        let saved = tokio::task::spawn_blocking(move || journal.commit()).await;
+        saved.unwrap_or_else(|error| Err(error.into())).map_err(|error| {
+            let cause = format!(
+                "this is in force, but a restart may undo it, as the state file cannot be written: {error}"
+            );
+            Failure(StatusCode::INTERNAL_SERVER_ERROR, cause)
+        })
     }
 
     /// At least one.

@@ -9,7 +9,7 @@ mod metrics_page;
 mod status;
 mod token;
 
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     monitor::Monitor,
-    server::{Caller, Frontend, RequestBody, Word},
+    server::{Caller, Frontend, JournalFile, RequestBody},
 };
 pub(crate) use audit::Audit;
 pub(crate) use token::{AdminToken, token_file};
@@ -54,8 +54,8 @@ pub(crate) struct Admin {
     pub(crate) access: Access,
     pub(crate) audit: Arc<Audit>,
     pub(crate) has_backend: bool,
-    /// To the state file's thread, so that an action outlives a crash just after it.
-    pub(crate) saver: Option<mpsc::Sender<Word>>,
+    /// It is `None` without a state file.
+    pub(crate) journal: Option<Arc<JournalFile>>,
 }
 
 /// Why a call failed.

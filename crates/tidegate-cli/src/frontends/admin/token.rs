@@ -56,6 +56,8 @@ impl AdminToken {
 
 impl Drop for AdminToken {
     fn drop(&mut self) {
-        self.file.take().map(std::fs::remove_file);
+        // A server that started on the same port while this one drained has put its own token there.
+        let is_own = |file: &PathBuf| std::fs::read_to_string(file).ok() == self.made;
+        self.file.take().filter(is_own).map(std::fs::remove_file);
     }
 }

@@ -47,6 +47,11 @@ async fn an_operator_finds_the_hot_key_and_bans_it_in_chromium() {
     browser.find("//*[@id='controls'][not(*)]").await;
     assert_eq!(admitted(&server, "user", "mallory", 50).await, 40, "explaining charged nothing");
 
+    server.folder.write("policy.yaml", &policy.replace("idle", "unused"));
+    browser
+        .find("//div[b='The usage of unused started fresh.'][contains(., 'formerly: idle')]")
+        .await;
+
     let outside = "performance.getEntriesByType('resource').filter((one) => !one.name.startsWith(location.origin)).length";
     assert_eq!(
         browser.run(&format!("[document.title, document.images.length, {outside}]")).await,

@@ -81,3 +81,15 @@ async fn a_fresh_start_is_reported_with_its_remedy() {
     edit(&mut server, "name: new, formerly: old").await;
     assert_eq!(admitted(&server, "user", "ann", 5).await, 2);
 }
+
+#[tokio::test]
+async fn an_edit_made_while_the_server_was_down_is_reported_once() {
+    let mut server = Server::serving(&policy("name: old"), "").await;
+    server.signal(SIGTERM);
+    server.exit_code().await;
+    server.folder.write("policy.yaml", &policy("name: new"));
+    let server = Server::start(server.folder, "serve policy.yaml").await;
+    assert!(fresh_start(&server).await.unwrap().starts_with("new: it is new, and `old` is gone"));
+    let server = server.restart(SIGTERM, "serve policy.yaml").await;
+    assert_eq!(fresh_start(&server).await, None);
+}

@@ -2,6 +2,7 @@
 
 mod admin;
 mod dashboard;
+mod deploys;
 mod edits;
 mod metrics;
 mod refusal_log;

@@ -1,12 +1,12 @@
 //! The state file.
 
-use std::{fs, os::unix::fs::PermissionsExt};
+use std::{fs, os::unix::fs::PermissionsExt, time::Duration};
 
 use nix::sys::signal::Signal;
 use serde_json::json;
 
 use super::admitted;
-use crate::support::{Folder, Server, Wire, eventually};
+use crate::support::{Backend, Folder, Server, eventually};
 
 const POLICY: &str = "limits: [{name: quota, key: user, rate: 3/365day}]";
 
@@ -62,19 +62,81 @@ async fn two_servers_never_share_a_file() {
 }
 
 #[tokio::test]
-async fn a_server_waits_for_the_file_of_one_that_is_draining() {
-    let mut old = Server::serving(POLICY, "--state-interval 1h --drain-timeout 1s").await;
-    let _unfinished =
-        Wire::send(&old.api, "POST /v1/check HTTP/1.1\r\nhost: a\r\ncontent-length: 9\r\n\r\n{")
-            .await;
-    assert_eq!(admitted(&old, "user", "ann", 5).await, 3);
-    old.signal(Signal::SIGTERM);
-    old.logs("draining").await;
+async fn a_crash_keeps_long_limits_and_every_action_without_a_snapshot() {
+    let algorithms = ["token_bucket", "fixed_window", "sliding_window", "sliding_log"];
+    let limit =
+        |name| format!("- {{name: {name}, key: {name}, rate: 5/365day, algorithm: {name}}}\n");
+    let policy = format!("limits:\n{}", algorithms.map(limit).concat());
+    let arguments = "serve policy.yaml --state-interval 1h";
+    let mut server = Server::start(Folder::with(&[("policy.yaml", &policy)]), arguments).await;
+    for _ in 0..2 {
+        for name in algorithms {
+            assert_eq!(admitted(&server, name, "ann", 2).await, 2);
+        }
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        server = server.restart(Signal::SIGKILL, arguments).await;
+    }
+    for name in algorithms {
+        assert_eq!(admitted(&server, name, "ann", 5).await, 1, "{name}");
+    }
+    for (action, expected) in [("reset", 1), ("ban", 0), ("unban", 1)] {
+        let order = json!({"attributes": {"sliding_log": "ann"}, "for": "1h"});
+        assert_eq!(server.admin(action, order).await.0, 200);
+        server = server.restart(Signal::SIGKILL, arguments).await;
+        assert_eq!(admitted(&server, "sliding_log", "ann", 1).await, expected, "{action}");
+    }
+}
 
-    let (home, policy) = (old.folder.path("state"), old.folder.path("policy.yaml"));
-    let arguments = format!("XDG_STATE_HOME={} serve {}", home.display(), policy.display());
-    let new = Server::start(Folder::with(&[]), &arguments).await;
-    assert_eq!(admitted(&new, "user", "ann", 5).await, 0, "{}", new.said);
+#[tokio::test]
+async fn a_state_that_cannot_be_written_fails_the_action_and_the_exit() {
+    let folder = Folder::with(&[("policy.yaml", POLICY), ("disk/other", "")]);
+    let mut server = Server::start(folder, "serve policy.yaml --state disk/kept").await;
+    let ban = |user| json!({"attributes": {"user": user}, "for": "1h"});
+    assert_eq!(server.admin("ban", ban("ann")).await.0, 200);
+    fs::rename(server.folder.path("disk"), server.folder.path("gone")).unwrap();
+
+    let (status, answer) = server.admin("ban", ban("bob")).await;
+    assert!(status == 500 && answer.to_string().contains("cannot be written"), "{answer}");
+    assert_eq!(admitted(&server, "user", "bob", 1).await, 0);
+    server.signal(Signal::SIGTERM);
+    server.logs("the last save").await;
+    assert_eq!(server.exit_code().await, Some(1));
+}
+
+#[tokio::test]
+async fn a_new_server_serves_while_the_old_one_drains_and_gets_what_that_settles() {
+    let policy = "limits: [{name: tokens, key: header.user, rate: 10/365day, cost: header.cost,
+        settle_from: header.x-backend}]";
+    let order = |cost| json!({"attributes": {"header.user": "ann", "header.cost": cost}});
+    for names_file in [false, true] {
+        let (backend, shared) = (Backend::start().await, Folder::with(&[("policy.yaml", policy)]));
+        let [home, policy, kept] = ["state", "policy.yaml", "kept"].map(|name| shared.path(name));
+        let mut arguments = format!("XDG_STATE_HOME={} serve {}", home.display(), policy.display());
+        if names_file {
+            arguments += &format!(" --state {}", kept.display());
+        }
+        let start = async |ports: String| {
+            let flags = format!("--upstream {} {ports}", backend.url)
+                .replace("--proxy http://", "--proxy ");
+            Server::start(Folder::with(&[]), &format!("{arguments} {flags}")).await
+        };
+        let mut old = start("--proxy 127.0.0.1:0".into()).await;
+        assert_eq!(old.check(order("3")).await.1["remaining"], 7);
+        let stream =
+            tokio::spawn(old.through_proxy("/held").header("user", "ann").header("cost", 0).send());
+        backend.has_received(1).await;
+        old.signal(Signal::SIGTERM);
+        old.logs("draining").await;
+
+        let mut new = start(format!("--proxy {}", old.proxy)).await;
+        assert!(old.process.try_wait().unwrap().is_none(), "the old server is still draining");
+        assert_eq!(new.check(order("2")).await.1["remaining"], 5);
+        backend.release(1);
+        assert_eq!(stream.await.unwrap().unwrap().status(), 200);
+        assert_eq!(old.exit_code().await, Some(0));
+        new.logs("took on").await;
+        assert_eq!(new.check(order("0")).await.1["remaining"], 4);
+    }
 }
 
 #[tokio::test]

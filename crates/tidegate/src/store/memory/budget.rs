@@ -6,7 +6,7 @@
 use parking_lot::Mutex;
 
 pub(super) struct Budget {
-    cap: usize,
+    pub(super) cap: usize,
     held: Mutex<Held>,
 }
 

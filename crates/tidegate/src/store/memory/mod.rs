@@ -3,8 +3,10 @@
 #![cfg_attr(not(feature = "policy"), allow(dead_code, reason = "`Limiter` needs only a part"))]
 
 mod budget;
+mod changes;
 mod fingerprint;
 mod locks;
+mod merge;
 mod prefetch;
 mod records;
 mod rules;
@@ -19,7 +21,7 @@ use std::{
     sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
 };
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{Mutex, MutexGuard, RwLock};
 use smallvec::SmallVec;
 use tidegate_core::{Adjustment, Ask, Micros, Outcome, Rule};
 
@@ -72,8 +74,10 @@ pub(crate) struct MemoryStore {
     next_sweep: AtomicU64,
     sweep_every: Micros,
     sweep_cursor: AtomicUsize,
-    /// Held while a rule's number must keep its meaning with no shard locked.
-    renumbering: Mutex<()>,
+    /// It is read-locked while a rule's number must keep its meaning with no shard locked.
+    renumbering: RwLock<()>,
+    /// The latest time that was written to, or read from, a saved state.
+    saved_at: AtomicU64,
 }
 
 /// Keeps two shards' locks off one cache line.
@@ -118,7 +122,8 @@ impl MemoryStore {
             next_sweep: 0.into(),
             sweep_every: SWEEP_EVERY,
             sweep_cursor: 0.into(),
-            renumbering: Mutex::default(),
+            renumbering: RwLock::default(),
+            saved_at: 0.into(),
         }
     }
 
@@ -136,7 +141,7 @@ impl MemoryStore {
     /// Frees the numbers of the rules that no policy uses and no counter names.
     #[cold]
     fn free_unused_rules(&self) {
-        let _alone = self.renumbering.lock();
+        let _alone = self.renumbering.write();
         let mut unused = self.shared.rules.retire_unused();
         for shard in &self.shards {
             for slot in shard.0.lock().table.iter() {

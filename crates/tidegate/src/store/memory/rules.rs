@@ -19,8 +19,16 @@ pub(super) struct RuleId(pub(super) u32);
 pub(crate) struct KnownRule {
     pub(super) id: RuleId,
     pub(crate) rule: Rule,
+    /// Whether changes made under it go to the journal. Two users of one rule may differ in this.
+    pub(super) is_journaled: bool,
     /// While a clone of this exists outside the registry, the id is not given to another rule.
     in_use: Arc<()>,
+}
+
+impl KnownRule {
+    pub(crate) fn journaled(self, is_journaled: bool) -> Self {
+        Self { is_journaled, ..self }
+    }
 }
 
 /// The store cannot tell any more rules apart.
@@ -41,7 +49,8 @@ struct Registry {
 impl Registry {
     fn add(&mut self, rule: &Rule) -> KnownRule {
         let id = self.free.pop().unwrap_or(RuleId(self.by_id.len() as u32));
-        let known = KnownRule { id, rule: rule.clone(), in_use: Arc::default() };
+        let known =
+            KnownRule { id, rule: rule.clone(), is_journaled: false, in_use: Arc::default() };
         match self.by_id.get_mut(id.0 as usize) {
             Some(freed) => *freed = known.clone(),
             None => self.by_id.push(known.clone()),

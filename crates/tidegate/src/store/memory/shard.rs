@@ -7,6 +7,7 @@ use tidegate_core::{Adjustment, Ask, Micros, Outcome, Rule, State};
 
 use super::{
     Fingerprint, Shared,
+    changes::Changes,
     rules::{KnownRule, RuleId, RuleLookup},
     slot::{Content, Slot},
     table::Table,
@@ -26,7 +27,12 @@ pub(super) struct Shard {
     pub(super) now: Micros,
     spilled: Slab<State>,
     pub(super) evictions: u64,
+    /// It is `None` while there is no journal.
+    changes: Option<Box<Changes>>,
 }
+
+/// A copy of a counter.
+pub(super) type Counter = (Fingerprint, RuleId, State);
 
 impl Shard {
     pub(super) fn len(&self) -> usize {
@@ -47,8 +53,14 @@ impl Shard {
         if let Some((slot, word)) = known_bucket(&mut self.table, key, known) {
             let mut state = State::Word(word);
             let outcome = known.rule.decide(&mut state, self.now, ask, |_| false);
-            if let State::Word(word) = state {
-                slot.set_content(Content::Word(word));
+            if let State::Word(new) = state {
+                slot.set_content(Content::Word(new));
+                if known.is_journaled
+                    && new != word
+                    && let Some(changes) = &mut self.changes
+                {
+                    changes.note(slot);
+                }
             }
             slot.mark_seen_again();
             return report(outcome);
@@ -87,10 +99,9 @@ impl Shard {
     }
 
     pub(super) fn clear(&mut self, shared: &Shared, key: Fingerprint, known: &KnownRule) {
-        let stored = self.stored_rule(shared, key, known);
-        self.visit(shared, key, stored.as_ref().unwrap_or(known), |state, _| {
-            *state = State::default()
-        });
+        // An operator's reset must outlive a crash, however short its limit is.
+        let stored = self.stored_rule(shared, key, known).unwrap_or_else(|| known.clone());
+        self.visit(shared, key, &stored.journaled(true), |state, _| *state = State::default());
     }
 
     /// The rule that wrote a counter, if that is not `known`.
@@ -101,7 +112,14 @@ impl Shard {
         known: &KnownRule,
     ) -> Option<KnownRule> {
         let id = self.table.slot(self.table.find(key).ok()?).rule();
-        (id != known.id).then(|| shared.rules.read().known(id).clone())
+        (id != known.id)
+            .then(|| shared.rules.read().known(id).clone().journaled(known.is_journaled))
+    }
+
+    /// A copy of a counter's state, with the rule that wrote it.
+    pub(super) fn get(&self, shared: &Shared, key: Fingerprint) -> Option<(KnownRule, State)> {
+        let slot = self.table.slot(self.table.find(key).ok()?);
+        Some((shared.rules.read().known(slot.rule()).clone(), self.state_of(slot)))
     }
 
     /// A copy of a counter's state, in the terms of `known`.
@@ -124,16 +142,34 @@ impl Shard {
         }
     }
 
+    /// `number` is this shard's.
+    fn copy_of(&self, slot: &Slot, number: usize) -> Counter {
+        (Fingerprint::new(slot.order, number as u8, slot.check()), slot.rule(), self.state_of(slot))
+    }
+
     /// Every counter. `number` is this shard's.
-    pub(super) fn copy(&self, number: usize) -> Vec<(Fingerprint, RuleId, State)> {
-        let counter = |slot: &Slot| {
-            (
-                Fingerprint::new(slot.order, number as u8, slot.check()),
-                slot.rule(),
-                self.state_of(slot),
-            )
-        };
-        self.table.iter().map(counter).collect()
+    pub(super) fn copy(&self, number: usize) -> Vec<Counter> {
+        self.table.iter().map(|slot| self.copy_of(slot, number)).collect()
+    }
+
+    pub(super) fn track_changes(&mut self) {
+        self.changes.get_or_insert_with(|| Box::new(Changes::new(self.now)));
+    }
+
+    /// The counters that have changed since the last call, and the time of that call. `number` is this shard's.
+    pub(super) fn take_changes(&mut self, number: usize) -> (Vec<Counter>, Micros) {
+        let mut counters = Vec::new();
+        let Some(changes) = self.changes.as_deref_mut() else { return (counters, 0) };
+        let changes = std::mem::replace(changes, Changes::new(self.now));
+        for orders in changes.orders() {
+            for at in self.table.span(orders) {
+                if self.table.slot(at).is_changed() {
+                    self.table.slot_mut(at).set_changed(false);
+                    counters.push(self.copy_of(self.table.slot(at), number));
+                }
+            }
+        }
+        (counters, changes.since)
     }
 
     pub(super) fn put(
@@ -214,10 +250,27 @@ impl Shard {
             history => Content::Spilled(self.spilled.insert(history)),
         };
         match (found, content) {
-            (Ok(at), _) => self.table.slot_mut(at).set_content(content),
+            (Ok(at), _) => {
+                let slot = self.table.slot_mut(at);
+                if known.is_journaled
+                    && !matches!((slot.content(), content), (Content::Word(old), Content::Word(new)) if old == new)
+                    && let Some(changes) = &mut self.changes
+                {
+                    changes.note(slot);
+                }
+                slot.set_content(content);
+            }
             (Err(_), Content::Word(0)) => {}
             (Err(_), _) if is_closed => {}
-            (Err(at), _) => self.insert(shared, key, at, Slot::new(key, known.id, content)),
+            (Err(at), _) => {
+                let mut slot = Slot::new(key, known.id, content);
+                if known.is_journaled
+                    && let Some(changes) = &mut self.changes
+                {
+                    changes.note(&mut slot);
+                }
+                self.insert(shared, key, at, slot);
+            }
         }
         answer
     }
@@ -270,16 +323,14 @@ impl Shard {
     }
 
     fn count_live(&self, rules: &RuleLookup<'_>) -> usize {
-        let is_idle =
-            |slot| inspect(slot, &self.spilled, rules, |rule, state| rule.is_idle(state, self.now));
-        self.table.iter().filter(|slot| !is_idle(slot)).count()
+        self.table.iter().filter(|slot| is_live(slot, &self.spilled, rules, self.now)).count()
     }
 
     /// Moves the counters that are not idle to a table for `keys` keys.
     fn rebuild(&mut self, shared: &Shared, rules: &RuleLookup<'_>, keys: usize) {
         let (mut old, mut kept) = (std::mem::take(&mut self.spilled), Slab::new());
         let live = self.table.iter().copied().filter_map(|mut slot| {
-            if inspect(&slot, &old, rules, |rule, state| rule.is_idle(state, self.now)) {
+            if !is_live(&slot, &old, rules, self.now) {
                 return None;
             }
             if let Content::Spilled(index) = slot.content() {
@@ -361,6 +412,12 @@ fn grower<'a>(
     }
 }
 
+/// An idle counter is kept until the journal has taken it, since it may have been reset.
+#[inline]
+fn is_live(slot: &Slot, spilled: &Slab<State>, rules: &RuleLookup<'_>, now: Micros) -> bool {
+    slot.is_changed() || !inspect(slot, spilled, rules, |rule, state| rule.is_idle(state, now))
+}
+
 #[inline]
 fn inspect<T>(
     slot: &Slot,
@@ -375,13 +432,11 @@ fn inspect<T>(
     }
 }
 
-#[cold]
-fn adopted(shared: &Shared, old: RuleId, new: &Rule, state: State, now: Micros) -> State {
-    converted(shared.rules.read().get(old), new, state, now)
-}
-
 /// Restates under `new` what was used under `old`.
-pub(super) fn converted(old: &Rule, new: &Rule, mut state: State, now: Micros) -> State {
+#[cold]
+fn adopted(shared: &Shared, old: RuleId, new: &Rule, mut state: State, now: Micros) -> State {
+    let rules = shared.rules.read();
+    let old = rules.get(old);
     if discriminant(&old.terms()) == discriminant(&new.terms()) {
         new.adopt(old, &mut state, now);
         return state;

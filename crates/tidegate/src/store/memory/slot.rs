@@ -8,14 +8,15 @@ use super::{Fingerprint, rules::RuleId};
 pub(super) struct Slot {
     pub(super) order: u64,
     low: u64,
-    /// From the top: 8 bits of check, the rule, two flags, and the word's upper bits.
+    /// From the top: 8 bits of check, the rule, three flags, and the word's upper bits.
     high: u64,
 }
 
 const WORD_MASK: u64 = (1 << (State::WORD_BITS - 64)) - 1;
 const SPILLED: u64 = WORD_MASK + 1;
 const SEEN_AGAIN: u64 = SPILLED << 1;
-const RULE_SHIFT: u32 = SEEN_AGAIN.trailing_zeros() + 1;
+const CHANGED: u64 = SEEN_AGAIN << 1;
+const RULE_SHIFT: u32 = CHANGED.trailing_zeros() + 1;
 const CHECK_SHIFT: u32 = 56;
 
 /// How many different rules a slot can name.
@@ -69,6 +70,17 @@ impl Slot {
     #[inline]
     pub(super) fn mark_seen_again(&mut self) {
         self.high |= SEEN_AGAIN;
+    }
+
+    /// Whether the journal has yet to take its latest state.
+    #[inline]
+    pub(super) fn is_changed(&self) -> bool {
+        self.high & CHANGED != 0
+    }
+
+    #[inline]
+    pub(super) fn set_changed(&mut self, is_changed: bool) {
+        self.high = self.high & !CHANGED | if is_changed { CHANGED } else { 0 };
     }
 
     #[inline]

@@ -147,6 +147,17 @@ impl Table {
         self.slots.iter().filter(|slot| !slot.is_empty())
     }
 
+    /// The positions from the first key in `orders` to the last. There may be empty slots among them.
+    pub(super) fn span(&self, orders: std::ops::RangeInclusive<u64>) -> std::ops::Range<usize> {
+        let first_beyond = |from: usize, is_beyond: &dyn Fn(u64) -> bool| {
+            let rest = self.slots.iter().skip(from);
+            from + rest.take_while(|slot| !is_beyond(slot.order)).count()
+        };
+        let (first, last) = orders.into_inner();
+        let start = first_beyond(self.home(first), &|order| order >= first);
+        start..first_beyond(self.home(last).max(start), &|order| order > last)
+    }
+
     /// Every key with its position, starting at `from` and wrapping round.
     pub(super) fn iter_from(&self, from: usize) -> impl Iterator<Item = (usize, &Slot)> {
         let positions = (from..self.slots.len()).chain(0..from);

@@ -1,0 +1,49 @@
+//! Says beside a state file who wrote it. Its JSON is stored data.
+
+use std::{io, path::Path};
+
+use serde::{Deserialize, Serialize};
+use tidegate::policy::LimitRecord;
+
+use super::{Service, files};
+
+const FORMAT: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Label {
+    pub(super) format: u32,
+    /// It tells this state from an earlier one that had the same name.
+    pub(super) id: String,
+    /// The id of the state that this one started as a copy of.
+    pub(super) copied_from: Option<String>,
+    /// It is `None` for a file that was named with `--state`, which no other server may choose.
+    pub(super) service: Option<Service>,
+    pub(super) limits: Vec<LimitRecord>,
+}
+
+impl Label {
+    pub(super) fn new() -> Self {
+        Self::with_id(format!("{:016x}", fastrand::u64(..)))
+    }
+
+    fn with_id(id: String) -> Self {
+        Self { format: FORMAT, id, copied_from: None, service: None, limits: Vec::new() }
+    }
+
+    /// `None` for a state that release 0.1.0 wrote, or whose label cannot be used.
+    pub(super) fn read(path: &Path) -> Option<Self> {
+        let label: Self =
+            serde_json::from_slice(&std::fs::read(files::label_of(path)).ok()?).ok()?;
+        (label.format == FORMAT).then_some(label)
+    }
+
+    /// A state that has no label is known by its name.
+    pub(super) fn read_or_infer(path: &Path) -> Self {
+        let name = path.file_name().unwrap_or_default();
+        Self::read(path).unwrap_or_else(|| Self::with_id(name.to_string_lossy().into()))
+    }
+
+    pub(super) fn write(&self, path: &Path) -> io::Result<()> {
+        files::replace(&files::label_of(path), |out| Ok(serde_json::to_writer(out, self)?))
+    }
+}
