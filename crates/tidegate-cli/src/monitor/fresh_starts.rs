@@ -60,6 +60,7 @@ impl FreshStarts {
         tracing::warn!("the counters of `{limit}` start fresh: {reason}");
         self.recent.retain(|earlier| earlier.limit != limit);
         self.recent.truncate(MAX_KEPT - 1);
+        #[expect(clippy::disallowed_methods, reason = "it is no decision")]
         let time = timestamp(SystemTime::now());
         self.recent.push_front(FreshStart { time, limit: limit.into(), reason });
     }

@@ -104,9 +104,9 @@ impl Watch {
     /// Watches these files from now on.
     pub fn follow(&mut self, files: &[PathBuf]) {
         if self.files != files {
-            let mut writers = std::mem::take(&mut self.writers);
-            writers.follow(files);
-            *self = Self { files: files.to_vec(), writers, ..Self::default() };
+            self.writers.follow(files);
+            (self.files, self.previous, self.reported) = (files.to_vec(), Vec::new(), None);
+            self.polls_until_retry = 0;
         }
     }
 
@@ -142,6 +142,7 @@ impl Watch {
         }
         let unfinished = self.writers.unfinished();
         if self.reported.as_ref() == Some(&self.previous) {
+            self.polls_behind = 0;
             return None;
         }
         self.polls_behind = self.polls_behind.saturating_add(1);
@@ -151,8 +152,9 @@ impl Watch {
             }
             return None;
         }
-        let is_overdue =
-            self.polls_behind >= MAX_POLLS_BEHIND && are_same_or_replaced(&before, &self.previous);
+        let is_overdue = self.polls_behind >= MAX_POLLS_BEHIND
+            && before.len() == self.files.len()
+            && are_same_or_replaced(&before, &self.previous);
         if !has_stood && !is_overdue {
             return None;
         }

@@ -17,21 +17,30 @@ const MAX_PAUSE: Duration = Duration::from_secs(300);
 /// A watch on a folder with a name in that folder, or a watch on a file with an empty name.
 type Source = (i32, OsString);
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct Writers {
-    /// It is `None` while the system has no instance to spare.
+    /// It is `None` if the system had no instance to spare.
     inotify: Option<OwnedFd>,
     sources: Vec<(Source, PathBuf)>,
     /// It covers whole folders, since a policy may come to name a table that is still being written.
     last_writes: HashMap<Source, Instant>,
 }
 
+impl Default for Writers {
+    fn default() -> Self {
+        let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK);
+        if let Err(error) = inotify {
+            tracing::warn!(
+                "a file may be reloaded while its writer pauses, as inotify cannot be used: {error}"
+            );
+        }
+        Self { inotify: inotify.ok(), sources: Vec::new(), last_writes: HashMap::new() }
+    }
+}
+
 impl Writers {
     /// Watches what these paths lead to now.
     pub(super) fn follow(&mut self, files: &[PathBuf]) {
-        if self.inotify.is_none() {
-            self.inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok();
-        }
         let Some(inotify) = &self.inotify else { return };
         let events = WatchFlags::MODIFY
             | WatchFlags::CLOSE_WRITE

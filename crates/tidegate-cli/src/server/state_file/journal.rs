@@ -24,6 +24,8 @@ struct Appender {
     number: u64,
     /// It is made with its first block.
     file: Option<Arc<File>>,
+    /// The file before it, until that is on the disk.
+    previous: Option<Arc<File>>,
     /// The next block goes here, over whatever a failed write has left.
     length: u64,
     /// A block that could not be written is tried again, since the engine does not give it twice.
@@ -68,6 +70,7 @@ impl JournalFile {
             changes: Journal::new(engine),
             snapshot: snapshot.to_owned(),
             file: None,
+            previous: None,
             length: 0,
             unwritten: Vec::new(),
         })))
@@ -86,17 +89,19 @@ impl JournalFile {
 
     /// Once this has returned, the changes so far are on the disk. A slow disk holds up no [`flush`](Self::flush).
     pub(crate) fn commit(&self) -> io::Result<()> {
-        let (file, snapshot) = {
+        let (previous, file, snapshot) = {
             let mut appender = self.0.lock();
             appender.flush()?;
-            (appender.file.clone(), appender.snapshot.clone())
+            (appender.previous.clone(), appender.file.clone(), appender.snapshot.clone())
         };
         // A journal is of no use without its snapshot, and writes to a deleted one still succeed.
         snapshot.metadata()?;
-        let Some(file) = file else { return Ok(()) };
-        file.sync_data()?;
-        let is_current = |current: &Arc<File>| Arc::ptr_eq(current, &file);
-        if file.metadata()?.nlink() == 0 && self.0.lock().file.as_ref().is_some_and(is_current) {
+        for file in previous.iter().chain(&file) {
+            file.sync_data()?;
+        }
+        if let Some(file) = &self.0.lock().file
+            && file.metadata()?.nlink() == 0
+        {
             return Err(io::Error::other("its journal has been deleted"));
         }
         files::sync_folder_of(&snapshot)
@@ -105,12 +110,12 @@ impl JournalFile {
     /// Goes on in a new file, so that the next snapshot covers all of the present one.
     pub(super) fn rotate(&self) -> io::Result<()> {
         let mut appender = self.0.lock();
-        // An action may be waiting for its block to reach the disk, and would look for it in the new file.
-        if let Some(file) = &appender.file {
-            file.sync_data()?;
-        }
-        (appender.file, appender.length) = (None, 0);
+        let flushed = appender.flush();
+        (appender.previous, appender.length) = (appender.file.take(), 0);
         appender.number = appender.number.saturating_add(1);
+        drop(appender);
+        flushed.and_then(|()| self.commit())?;
+        self.0.lock().previous = None;
         Ok(())
     }
 

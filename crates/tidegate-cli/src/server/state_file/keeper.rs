@@ -19,7 +19,7 @@ use super::{
     files::{self, DRAINING},
     label::Label,
     lock::{Claim, FolderLock, StopNotice},
-    merge,
+    merge::Relatives,
 };
 use crate::{log_throttle::LogThrottle, monitor::Monitor};
 
@@ -61,9 +61,8 @@ struct Saver {
 impl Saver {
     fn save(&mut self) -> io::Result<()> {
         let (start, is_empty) = (thread_cpu(), self.engine.memory_usage().keys == 0);
-        // A snapshot mends whatever is wrong with the journal, so such errors do not stop it.
-        let _ = self.journal.commit();
         if !self.is_failing {
+            // A snapshot mends whatever is wrong with the journal, so such an error does not stop it.
             let _ = self.journal.rotate();
         }
         let written = files::write(&self.claim.path, &self.engine, self.journal.position().0);
@@ -96,14 +95,10 @@ impl Saver {
 
     /// The caller holds the folder's lock, if the file is a default one.
     fn merge_stopped(&mut self) -> anyhow::Result<()> {
-        for other in merge::relatives(&self.claim.path, &self.label)? {
-            if let Some(stopped) = Claim::if_free(&other)? {
-                merge::merge(&self.engine, &self.claim.path, &self.label, &stopped)?;
-                self.save()?;
-                files::remove_all(&stopped.path)?;
-                // That server may have left what it counted while it drained.
-                return self.merge_stopped();
-            }
+        while let Some(stopped) = Relatives::find(&self.claim.path, &self.label)?.claim_stopped()? {
+            stopped.merge(&self.engine, &self.claim.path)?;
+            self.save()?;
+            stopped.remove(&self.claim.path, &mut self.label)?;
         }
         Ok(())
     }
@@ -135,7 +130,7 @@ impl Saver {
             self.journal.commit()?;
         }
         self.update_label()?;
-        if merge::relatives(&self.claim.path, &self.label)?.is_empty() {
+        if Relatives::find(&self.claim.path, &self.label)?.is_empty() {
             return Ok(());
         }
         if self.label.service.is_none() {

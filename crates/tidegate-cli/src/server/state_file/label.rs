@@ -16,6 +16,8 @@ pub(super) struct Label {
     pub(super) id: String,
     /// The id of the state that this one started as a copy of.
     pub(super) copied_from: Option<String>,
+    /// The ids of the states that were merged into this one, for as long as a copy of one is left.
+    pub(super) merged: Vec<String>,
     /// It is `None` for a file that was named with `--state`, which no other server may choose.
     pub(super) service: Option<Service>,
     pub(super) limits: Vec<LimitRecord>,
@@ -27,7 +29,14 @@ impl Label {
     }
 
     fn with_id(id: String) -> Self {
-        Self { format: FORMAT, id, copied_from: None, service: None, limits: Vec::new() }
+        Self {
+            format: FORMAT,
+            id,
+            copied_from: None,
+            merged: Vec::new(),
+            service: None,
+            limits: Vec::new(),
+        }
     }
 
     /// `None` for a state that release 0.1.0 wrote, or whose label cannot be used.
@@ -41,6 +50,11 @@ impl Label {
     pub(super) fn read_or_infer(path: &Path) -> Self {
         let name = path.file_name().unwrap_or_default();
         Self::read(path).unwrap_or_else(|| Self::with_id(name.to_string_lossy().into()))
+    }
+
+    /// Whether this state started as a copy of `other`, or of one that `other` has merged.
+    pub(super) fn is_copy_of(&self, other: &Self) -> bool {
+        self.copied_from.as_ref().is_some_and(|id| *id == other.id || other.merged.contains(id))
     }
 
     pub(super) fn write(&self, path: &Path) -> io::Result<()> {

@@ -27,6 +27,11 @@ fn as_text<S: serde::Serializer>(paths: &[PathBuf], out: S) -> Result<S::Ok, S::
     out.collect_seq(paths.iter().map(|path| path.to_string_lossy()))
 }
 
+/// Without `.` and spare slashes.
+fn tidied(path: &Path) -> PathBuf {
+    path.components().collect()
+}
+
 fn entries(folder: &Path) -> impl Iterator<Item = std::fs::DirEntry> + use<> {
     folder.read_dir().into_iter().flatten().flatten().take(MAX_ENTRIES)
 }
@@ -42,7 +47,7 @@ impl Service {
         policy: &Path,
         addresses: impl IntoIterator<Item = SocketAddr>,
     ) -> io::Result<Self> {
-        let given: PathBuf = std::path::absolute(policy)?.components().collect();
+        let given = tidied(&std::path::absolute(policy)?);
         let real = in_real_folder(&given).unwrap_or_else(|| given.clone());
         let mut service = Self {
             policy: vec![given],
@@ -56,7 +61,7 @@ impl Service {
             && name.is_absolute()
             && in_real_folder(&name).as_ref() == Some(&real)
         {
-            service.add_name(name.components().collect());
+            service.add_name(tidied(&name));
         }
         service.add_links_to(&real);
         Ok(service)
@@ -70,16 +75,16 @@ impl Service {
 
     /// Finds links such as `current`, which lead to a folder that holds the policy and will lead to the next release.
     fn add_links_to(&mut self, real: &Path) {
-        for entry in real.ancestors().skip(2).flat_map(entries) {
+        for entry in real.ancestors().skip(1).flat_map(entries) {
             if entry.file_type().is_ok_and(|kind| kind.is_symlink())
                 && let Ok(release) = entry.path().canonicalize()
                 && let Ok(within) = real.strip_prefix(&release)
                 && let Some(releases) = release.parent()
-                && release != real
+                && release.is_dir()
             {
-                self.add_name(entry.path().join(within));
-                self.other_releases
-                    .extend(entries(releases).map(|other| other.path().join(within)));
+                let policy_in = |folder: PathBuf| tidied(&folder.join(within));
+                self.add_name(policy_in(entry.path()));
+                self.other_releases.extend(entries(releases).map(|other| policy_in(other.path())));
             }
         }
     }

@@ -156,3 +156,22 @@ async fn another_service_starts_fresh_and_says_so() {
     assert!(warning.unwrap().contains("releases/1/policy.yaml"), "{}", other.said);
     assert_eq!(left(&machine.start().await, ["ann"]).await, [6]);
 }
+
+#[tokio::test]
+async fn the_last_of_four_servers_has_each_charge_once() {
+    for order in [[0, 0, 0], [1, 0, 1], [3, 1, 0]] {
+        let (machine, mut servers, mut charged) = (Machine::new(), Vec::new(), 0);
+        for _ in 0..4 {
+            servers.push(machine.start().await);
+            spend(&servers[servers.len() - 1], "ann", 1).await;
+            charged += 1;
+        }
+        for at in order {
+            stop(servers.remove(at), SIGTERM).await;
+            spend(&servers[0], "ann", 1).await;
+            charged += 1;
+        }
+        stop(servers.remove(0), SIGTERM).await;
+        assert_eq!(left(&machine.start().await, ["ann"]).await, [10 - charged], "{order:?}");
+    }
+}
