@@ -7,7 +7,9 @@
 
 use std::num::NonZeroU64;
 
-use crate::{MAX_COUNT, MAX_PERIOD, Micros, Retry, Terms, div_ceil, div_floor, gcd, wide_mul};
+use crate::{
+    Adoption, MAX_COUNT, MAX_PERIOD, Micros, Retry, Terms, div_ceil, div_floor, gcd, wide_mul,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Bucket {
@@ -17,7 +19,9 @@ pub(crate) struct Bucket {
     /// The most that may be missing after an admission, in drops: the burst and the allowed debt.
     ceiling: u128,
     /// How many nodes have such a share of the limit.
-    pub(crate) sharers: u64,
+    pub(crate) sharers: u32,
+    /// It paces traffic below a limit that another counter enforces, so it may forget use beyond its burst.
+    pub(crate) is_throttle: bool,
 }
 
 impl Bucket {
@@ -36,6 +40,7 @@ impl Bucket {
                 burst: 0,
                 ceiling: 0,
                 sharers: 1,
+                is_throttle: false,
             };
         }
         let common = gcd(count, period);
@@ -55,6 +60,7 @@ impl Bucket {
             burst,
             ceiling: tokens(burst) + debt.min(tokens(MAX_COUNT)),
             sharers: 1,
+            is_throttle: false,
         }
     }
 
@@ -83,6 +89,7 @@ impl Bucket {
             burst,
             ceiling: wide_mul(whole, micros) + u128::from(parts),
             sharers: 1,
+            is_throttle: false,
         })
     }
 
@@ -146,28 +153,46 @@ impl Bucket {
         BucketOutcome { bucket: *self, missing: self.missing(full_at, now), refused }
     }
 
-    /// Restates what was used under `old` in this bucket's drops, rounding against the caller.
-    ///
-    /// Use is capped at the new burst. Debt stands for requests that are still waiting, so it is
-    /// kept as far as the new queue allows.
-    pub(crate) fn adopt(&self, old: &Self, full_at: u128, now: Micros) -> u128 {
+    /// Restates in this bucket's drops what is missing from `old`, rounding against the caller.
+    fn convert(&self, old: &Self, drops: u128) -> u128 {
+        let tokens = div_floor(drops, old.drops_per_token);
+        let part = (drops % u128::from(old.drops_per_token.get())) as u64;
+        self.drops(tokens) + u128::from(div_ceil(self.drops(part), old.drops_per_token))
+    }
+
+    /// The script has only floating point for this, and the two have to agree.
+    fn tokens_per_micro(&self) -> f64 {
+        self.drops_per_micro.get() as f64 / self.drops_per_token.get() as f64
+    }
+
+    /// See [`Rule::adopt`](crate::Rule::adopt).
+    pub(crate) fn adopt(&self, old: &Self, full_at: u128, now: Micros) -> (u128, Adoption) {
         if (Self { ceiling: self.ceiling, ..*old }) == *self {
-            return full_at;
+            return (full_at, Adoption::Converted);
         }
-        let convert = |drops: u128| {
-            let tokens = div_floor(drops, old.drops_per_token);
-            let part = (drops % u128::from(old.drops_per_token.get())) as u64;
-            self.drops(tokens) + u128::from(div_ceil(self.drops(part), old.drops_per_token))
-        };
         let missing = old.missing(full_at, now);
+        if self.is_throttle || old.sharers != self.sharers {
+            return (self.clock(now) + self.capped(old, missing), Adoption::Converted);
+        }
+        let converted = self.convert(old, missing);
+        if converted <= self.ceiling || old.tokens_per_micro() <= self.tokens_per_micro() {
+            return (self.clock(now) + converted, Adoption::Converted);
+        }
+        let excess = old.convert(self, converted - self.ceiling);
+        let wait = div_ceil(excess, old.drops_per_micro).min(MAX_PERIOD);
+        (self.clock(now + wait) + self.ceiling, Adoption::Deferred)
+    }
+
+    /// Use is capped at the new burst. Debt stands for requests that are still waiting, so it is kept as far as
+    /// the new queue allows.
+    fn capped(&self, old: &Self, missing: u128) -> u128 {
         let debt = missing.saturating_sub(old.drops(old.burst));
         // When a node leaves, the others take over its share, and with it what it had presumably used.
         // Otherwise each node that came and went would refill the rest.
-        let inherited = convert(missing - debt)
-            .saturating_mul(old.sharers.max(self.sharers).into())
-            / u128::from(self.sharers);
-        let used = inherited.min(self.drops(self.burst));
-        self.clock(now) + (used + convert(debt)).min(self.ceiling)
+        let inherited =
+            self.convert(old, missing - debt).saturating_mul(old.sharers.max(self.sharers).into())
+                / u128::from(self.sharers);
+        (inherited.min(self.drops(self.burst)) + self.convert(old, debt)).min(self.ceiling)
     }
 }
 

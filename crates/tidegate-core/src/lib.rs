@@ -36,7 +36,7 @@ pub use adjustment::Adjustment;
 pub use outcome::{Outcome, Retry};
 pub use quota::{Algorithm, Quota, QuotaError};
 pub use rate::{Rate, RateError, parse_count};
-pub use rule::{Ask, Rule};
+pub use rule::{Adoption, Ask, Rule};
 pub use state::State;
 pub use terms::Terms;
 pub use window::History;

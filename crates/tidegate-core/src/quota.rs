@@ -172,9 +172,18 @@ impl Quota {
     pub fn node_share(&self, nodes: u64, headroom: u64) -> Rule {
         let mut share = self.fraction(1_000_000 + headroom, 1_000_000 * nodes.max(1));
         if let Kind::Bucket(bucket) = &mut share.0 {
-            bucket.sharers = nodes.max(1);
+            bucket.sharers = nodes.clamp(1, u32::MAX.into()) as u32;
         }
         share
+    }
+
+    /// As [`fraction`](Self::fraction), for a rate that changes often and stands beside the full one.
+    pub fn throttle(&self, times: u64, over: u64) -> Rule {
+        let mut throttle = self.fraction(times, over);
+        if let Kind::Bucket(bucket) = &mut throttle.0 {
+            bucket.is_throttle = true;
+        }
+        throttle
     }
 
     /// The rule for `times / over` of the rate and the burst, rounded as a node's share is.

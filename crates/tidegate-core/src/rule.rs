@@ -20,6 +20,17 @@ pub(crate) enum Kind {
     Window(Window),
 }
 
+/// What a store has to do with a state that [`Rule::adopt`] has restated.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Adoption {
+    /// Keep it, under the new rule.
+    Converted,
+    /// Answer from it, and keep the old state under the old rule. The key has used more than the new bucket
+    /// holds. Forgetting the excess would hand it back if the old rule returned, and paying it off at the new,
+    /// slower rate could take years. So it drains at the old rate, and until then nothing fits.
+    Deferred,
+}
+
 /// What a request wants of a counter.
 #[derive(Clone, Copy, Debug)]
 pub struct Ask {
@@ -175,12 +186,15 @@ impl Rule {
         }
     }
 
-    /// Takes over a state that `old` wrote, keeping what was used. The two rules must be of one
+    /// Takes over a state that `old` wrote, keeping all that was used. The two rules must be of one
     /// algorithm, and if it is a window, of one period.
-    pub fn adopt(&self, old: &Self, state: &mut State, now: Micros) {
-        if let (Kind::Bucket(new), Kind::Bucket(old)) = (&self.0, &old.0) {
-            *state = State::Word(new.adopt(old, state.word(), now));
-        }
+    pub fn adopt(&self, old: &Self, state: &mut State, now: Micros) -> Adoption {
+        let (Kind::Bucket(new), Kind::Bucket(old)) = (&self.0, &old.0) else {
+            return Adoption::Converted;
+        };
+        let (full_at, adoption) = new.adopt(old, state.word(), now);
+        *state = State::Word(full_at);
+        adoption
     }
 
     /// Whether both are buckets, or both count over the same windows.

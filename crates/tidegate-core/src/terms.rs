@@ -24,6 +24,33 @@ pub enum Terms {
     Sliding { limit: u64, period: Micros, slices: u64 },
 }
 
+impl Terms {
+    /// A kind and five numbers, for stored data.
+    pub fn to_numbers(self) -> (u8, [u64; 5]) {
+        match self {
+            Self::Bucket { tokens, micros, burst, ceiling } => {
+                (1, [tokens, micros, burst, ceiling.0, ceiling.1])
+            }
+            Self::Fixed { limit, period } => (2, [limit, period.unwrap_or(0), 0, 0, 0]),
+            Self::Sliding { limit, period, slices } => (3, [limit, period, slices, 0, 0]),
+            Self::Log { limit, period } => (4, [limit, period, 0, 0, 0]),
+            Self::ShortLog { limit, period } => (5, [limit, period, 0, 0, 0]),
+        }
+    }
+
+    /// Reads what [`to_numbers`](Self::to_numbers) gave. `None` if the kind is not known.
+    pub fn from_numbers(kind: u8, [a, b, c, d, e]: [u64; 5]) -> Option<Self> {
+        Some(match kind {
+            1 => Self::Bucket { tokens: a, micros: b, burst: c, ceiling: (d, e) },
+            2 => Self::Fixed { limit: a, period: (b > 0).then_some(b) },
+            3 => Self::Sliding { limit: a, period: b, slices: c },
+            4 => Self::Log { limit: a, period: b },
+            5 => Self::ShortLog { limit: a, period: b },
+            _ => return None,
+        })
+    }
+}
+
 impl Rule {
     /// The rule's numbers.
     pub fn terms(&self) -> Terms {
@@ -70,6 +97,11 @@ impl Rule {
             }
         };
         kind.map(Self)
+    }
+
+    /// One fixed window, which ends at `end`. It stands in for a calendar's window where only that one matters.
+    pub fn window_until(limit: u64, end: Micros) -> Self {
+        Self(Kind::Window(Window { limit, span: Span::Fixed(FixedWindow::Every(end.max(1))) }))
     }
 
     /// For a fixed window, the end of the one that holds `now`.

@@ -266,8 +266,18 @@ proptest! {
             end = now;
         }
         let used = rule.used(&state, end);
-        new.rule().adopt(&rule, &mut state, end);
-        assert_eq!(new.rule().used(&state, end), used.min(new.burst));
+        let mut restated = state.clone();
+        if new.rule().adopt(&rule, &mut restated, end) == tidegate_core::Adoption::Converted {
+            assert_eq!(new.rule().used(&restated, end), used);
+        } else {
+            // The key is told when the old rate will have brought it within the new burst.
+            assert!(used > new.burst);
+            let wait = new.rule().outcome(&restated, end, Some(1)).more_after();
+            if wait < tidegate_core::MAX_PERIOD {
+                new.rule().adopt(&rule, &mut state, end + wait);
+                assert!(new.rule().fits(&state, end + wait, 1));
+            }
+        }
     }
 }
 

@@ -67,6 +67,8 @@ pub struct RedisStats {
     pub local: u64,
     /// Decisions that `on_store_error` made.
     pub failed: u64,
+    /// Counters with usage or refunds that it has yet to be told of.
+    pub unsettled: u64,
 }
 
 impl LimitStats {
@@ -97,7 +99,16 @@ fn redis_stats(fleet: &Fleet) -> RedisStats {
     let health = fleet.shared.health();
     let [asked, local, failed] = fleet.decisions.read();
     let (error, latency, errors) = (health.error, health.latency, health.failed_connections);
-    RedisStats { error, nodes: fleet.shared.nodes(), latency, errors, asked, local, failed }
+    RedisStats {
+        error,
+        nodes: fleet.shared.nodes(),
+        latency,
+        errors,
+        asked,
+        local,
+        failed,
+        unsettled: fleet.unsettled() as u64,
+    }
 }
 
 fn limit_stats(bound: &BoundLimit, now: Micros) -> LimitStats {

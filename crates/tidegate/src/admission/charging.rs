@@ -106,17 +106,13 @@ impl Admission<'_> {
 
     fn take_in(&mut self, charged: &Charged, now: Micros) {
         let is_peek = self.is_peek();
-        for (&at, &answer) in self.asked.iter().zip(&charged.answers) {
+        self.doubts.extend_from_slice(&charged.doubts);
+        for (nth, (&at, &answer)) in self.asked.iter().zip(&charged.answers).enumerate() {
             let entry = &mut self.entries[at];
             entry.answer = answer;
             // A request that waits for a permit has to keep asking for it.
-            if charged.store_failed
-                && entry.charge.cost > 0
-                && !entry.charge.binding.holds_permits()
-            {
-                entry.is_offline |=
-                    !matches!(answer, Some(Answer { location: Location::Shared(_), .. }));
-            }
+            entry.is_offline |=
+                charged.in_doubt.contains(&nth) && !entry.charge.binding.holds_permits();
             let Some(answer) = &mut entry.answer else { continue };
             let limit = &entry.charge.binding.limit;
             if entry.is_behind && answer.outcome.fits() {

@@ -8,7 +8,7 @@ use crate::{
     ledger::{debt, warn_of_absurd_cost},
     request::Reporting,
     snapshot::Role,
-    store::{Answer, Location},
+    store::{Answer, Basis, Location},
 };
 
 /// Each names entries by their positions.
@@ -80,11 +80,8 @@ impl Admission<'_> {
             End::Refused => !entry.is_charged_regardless(),
             // A frontend that never reports keeps the charge, because a gateway that timed out may still forward the request.
             End::Cancelled => self.options.reporting != Reporting::Never,
-            // The decision that took its place has charged this node's own counters, but not the fleet's.
-            End::Superseded { was_allowed } => {
-                !was_allowed
-                    || matches!(entry.answer, Some(Answer { location: Location::Memory, .. }))
-            }
+            // The decision that took its place has made its own charges.
+            End::Superseded => true,
         };
         is_unused && entry.charge.cost > 0
     }
@@ -101,7 +98,11 @@ impl Admission<'_> {
             .iter()
             .position(|entry| is_same_key(entry) && entry.role() == Role::Ban)?;
         let is_free = self.entries[ban].answer?.outcome.fits();
-        let has_run_out = self.entries.iter().any(|entry| is_same_key(entry) && entry.ran_out());
+        // A key that has only used up this node's allowance during an outage has done nothing wrong.
+        let is_spent = |entry: &Entry| {
+            entry.ran_out() && entry.answer.is_some_and(|answer| answer.basis != Basis::Ration)
+        };
+        let has_run_out = self.entries.iter().any(|entry| is_same_key(entry) && is_spent(entry));
         (is_free && has_run_out).then_some(Task::Strike { ban, strikes })
     }
 
@@ -207,7 +208,7 @@ impl Entry {
 
     fn after_debt(&mut self, Answer { outcome: after, .. }: Answer) {
         let Some(answer) = &mut self.answer else { return };
-        answer.is_guess = false;
+        answer.basis = Basis::Counter;
         let needs_several = self.charge.cost > 1 || self.charge.holdback.reserved > 0;
         answer.outcome = match answer.outcome.retry() {
             None => after,

@@ -112,9 +112,7 @@ enum End {
     /// The caller left while the request waited.
     Cancelled,
     /// The store was too slow, and the request has been decided without it.
-    Superseded {
-        was_allowed: bool,
-    },
+    Superseded,
 }
 
 pub(crate) struct Admission<'q> {
@@ -140,6 +138,8 @@ pub(crate) struct Admission<'q> {
     passes: Vec<Feedback>,
     /// For `adapt`, which counts the requests that wait as well as those that run.
     adapting: Vec<Feedback>,
+    /// These tell the fleet that a request whose call went unanswered is still being decided.
+    doubts: Vec<std::sync::Arc<()>>,
 }
 
 impl<'q> Admission<'q> {
@@ -168,6 +168,7 @@ impl<'q> Admission<'q> {
             waiter: None,
             waiting: Vec::new(),
             passes: Vec::new(),
+            doubts: Vec::new(),
             adapting: if is_reported { entry::adapt_feedback(&entries) } else { Vec::new() },
             entries,
         }
@@ -202,8 +203,8 @@ impl<'q> Admission<'q> {
     }
 
     /// The request has been decided without the store. Call this before the store's answer goes to `step`.
-    pub(crate) fn supersede(&mut self, was_allowed: bool) {
-        self.end.get_or_insert(End::Superseded { was_allowed });
+    pub(crate) fn supersede(&mut self) {
+        self.end.get_or_insert(End::Superseded);
     }
 
     fn is_peek(&self) -> bool {

@@ -3,7 +3,7 @@
 use std::{
     future::poll_fn,
     sync::{
-        Arc, OnceLock,
+        Arc,
         atomic::{AtomicBool, Ordering::SeqCst},
     },
     task::Poll,
@@ -30,8 +30,8 @@ pub(super) struct Caller {
     pub(super) has_left: AtomicBool,
     /// The request waits for its turn or for a permit, and not for the store.
     pub(super) is_waiting: AtomicBool,
-    /// The store was too slow, and the request has been decided without it. This says whether it was allowed.
-    pub(super) superseded: OnceLock<bool>,
+    /// The store was too slow, and the request has been decided without it.
+    pub(super) is_superseded: AtomicBool,
 }
 
 pub(super) struct Driver {
@@ -53,7 +53,7 @@ impl Driver {
                 Command::Charge { may_charge } => Event::Charged(
                     store
                         .charge(&admission.asked(), may_charge, access, || {
-                            caller.superseded.get().is_some()
+                            caller.is_superseded.load(SeqCst)
                         })
                         .await,
                 ),
@@ -84,8 +84,8 @@ impl Driver {
                 }
                 Command::Done => break,
             };
-            if let Some(&was_allowed) = caller.superseded.get() {
-                admission.supersede(was_allowed);
+            if caller.is_superseded.load(SeqCst) {
+                admission.supersede();
             }
             now = node.clock().now();
             command = admission.step(event, now);

@@ -3,6 +3,7 @@
 mod builder;
 mod dispatch;
 mod driver;
+mod fleet_state;
 mod follow;
 mod journal;
 mod observer;
@@ -208,7 +209,7 @@ impl Engine {
 
     /// Deletes every key under the engine's prefix, for the whole fleet. For cleaning up after tests.
     pub fn delete_redis_keys(&self) -> Result<(), String> {
-        self.node.shared().map_or(Ok(()), |shared| shared.purge())
+        self.node.store.fleet.as_ref().map_or(Ok(()), |fleet| fleet.purge())
     }
 }
 

@@ -71,11 +71,10 @@ impl Pending {
         matches!(&self.0, Progress::Running(running) if running.caller.is_waiting.load(SeqCst))
     }
 
-    /// Drops it for a decision that was made without Redis. What Redis has charged stays only if that one
-    /// `is_allowed`, and this node's own counters are not charged twice.
-    pub(crate) fn supersede(self, is_allowed: bool) {
+    /// Drops it for a decision that is made without Redis. Whatever Redis has charged it is given back.
+    pub(crate) fn supersede(self) {
         if let Progress::Running(running) = &self.0 {
-            let _ = running.caller.superseded.set(is_allowed);
+            running.caller.is_superseded.store(true, SeqCst);
         }
     }
 

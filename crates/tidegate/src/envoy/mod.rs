@@ -122,7 +122,7 @@ impl Engine {
     }
 
     /// As [`decide_call`](Self::decide_call). But if Redis has not answered when `deadline` is ready,
-    /// `on_store_error` decides at once. If that refuses, whatever Redis charges later is given back.
+    /// `on_store_error` decides at once, and whatever Redis charges later is given back.
     #[doc(hidden)]
     pub async fn decide_call_by(
         &self,
@@ -144,7 +144,7 @@ impl Engine {
                 let at_once = Options { is_offline: true, timeout: Some(0), ..call.options() };
                 let slow = std::mem::replace(&mut submitted, self.submit_call(call, at_once)?);
                 let decision = (&mut submitted.pending).await;
-                slow.pending.supersede(decision.is_allowed());
+                slow.pending.supersede();
                 decision
             }
         };

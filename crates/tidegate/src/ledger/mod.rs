@@ -91,7 +91,11 @@ impl Hold {
         // A limit that is gone may come back with the next reload, and must not find the permit still taken.
         let charge = self.current(&node.snapshot.load()).unwrap_or_else(|| self.charge.clone());
         if let Some(adjustment) = self.settlement(&charge, ending, node.clock().now()) {
-            node.store.adjust_eventually(charge.for_store(), self.location, adjustment).await;
+            // If it fails now, the store makes it later.
+            let _ = node
+                .store
+                .adjust(charge.for_store(), self.location, adjustment, Access::Write)
+                .await;
             node.queues.wake_head(charge.key.fingerprint);
         }
     }

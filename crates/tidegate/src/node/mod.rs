@@ -87,7 +87,7 @@ impl Node {
     }
 
     /// Works out this node's shares again, if the number of nodes has changed.
-    fn follow_fleet_size(&self) {
+    pub(crate) fn follow_fleet_size(&self) {
         let _alone = self.rebuilding.lock();
         let snapshot = self.snapshot.load_full();
         if snapshot.nodes != self.shared().map(|shared| shared.nodes())

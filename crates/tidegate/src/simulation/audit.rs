@@ -20,6 +20,8 @@ pub(super) struct Order {
     pub(super) has_team: bool,
     /// Without this, a request that meets only plain rates is charged directly.
     pub(super) settles: bool,
+    /// The position of the node that it goes to.
+    pub(super) node: usize,
 }
 
 impl Order {
@@ -45,8 +47,11 @@ impl Order {
 struct Account {
     /// The least and the most that `meter` may have counted.
     metered: [i64; 2],
-    /// What `meter` has to give back, and a fault could still keep it from hearing of.
-    refunds_under_way: i64,
+    /// The most that it can have counted if no refund was made.
+    ever_charged: i64,
+    /// What the store itself admitted under `quota`, and the nodes that have since heard that refuse.
+    quota_in_store: u64,
+    seen_used_up: [bool; 3],
     quota_admitted: u64,
     /// Requests that `quota` admitted, or that may have held a part of it for a moment.
     quota_asked: u64,
@@ -59,8 +64,9 @@ pub(super) struct Audit {
     turns: Vec<Micros>,
     /// The store has failed at some point, so limits may have been enforced on each node.
     pub(super) has_had_fault: bool,
-    /// A call ran and its answer was lost, or the other way round.
-    pub(super) has_lost_call: bool,
+    /// A connection closed while it owed an answer, so nobody knows whether that call ran.
+    pub(super) has_lost_answer: bool,
+    pub(super) has_been_emptied: bool,
     /// The store takes time, so the moment of a charge is not known.
     pub(super) is_slow: bool,
     /// A reload may take away the limit that a request was waiting for.
@@ -73,6 +79,7 @@ impl Audit {
     pub(super) fn submitted(&mut self, order: &Order) {
         let account = &mut self.accounts[order.user];
         account.metered[1] += order.metered(order.cost);
+        account.ever_charged += order.metered(order.cost);
         account.quota_asked += u64::from(order.path == "/quota");
     }
 
@@ -81,15 +88,7 @@ impl Audit {
         if !was_waiting {
             self.refusals_by_permits += 1;
         } else {
-            self.accounts[order.user].refunds_under_way += order.metered(order.cost);
-        }
-    }
-
-    /// No call to the store is waiting, so every refund has arrived unless a fault was in its way.
-    pub(super) fn store_is_idle(&mut self) {
-        for account in &mut self.accounts {
-            let refunds = std::mem::take(&mut account.refunds_under_way);
-            account.metered[1] -= if self.has_had_fault { 0 } else { refunds };
+            self.accounts[order.user].metered[1] -= order.metered(order.cost);
         }
     }
 
@@ -112,8 +111,10 @@ impl Audit {
             );
         }
         if !decision.is_allowed() {
+            account.metered[1] -= order.metered(order.cost);
+            account.seen_used_up[order.node] |=
+                refuses("quota") && !decision.store_failed() && account.quota_in_store >= QUOTA;
             if !self.has_had_fault {
-                account.metered[1] -= order.metered(order.cost);
                 assert!(
                     !refuses("quota") || account.quota_asked > QUOTA,
                     "`quota` refused what fits"
@@ -127,6 +128,14 @@ impl Audit {
         account.metered[0] += order.metered(order.cost);
         account.quota_admitted += u64::from(order.path == "/quota");
         account.running += u64::from(order.is_work);
+        if order.path == "/quota" && !has_waited {
+            assert!(
+                !account.seen_used_up[order.node]
+                    || self.has_been_emptied && !decision.store_failed(),
+                "a node admitted what it knew to be used up"
+            );
+        }
+        account.quota_in_store += u64::from(order.path == "/quota" && !decision.store_failed());
         if self.has_had_fault {
             return;
         }
@@ -157,23 +166,25 @@ impl Audit {
         account.running -= u64::from(order.is_work);
         let change = order.metered(cost) - order.metered(order.cost);
         account.metered[0] += change;
-        account.metered[1] += change.max(0);
-        account.refunds_under_way -= change.min(0);
+        account.metered[1] += change;
+        account.ever_charged += change.max(0);
     }
 
     /// Once everything has ended.
     pub(super) fn check_usage(&self, user: usize, metered: u64, permits: u64) {
-        let [least, most] = self.accounts[user].metered;
+        let Account { metered: [least, most], ever_charged, .. } = self.accounts[user];
+        // Where it cannot be known what the store had, a charge or a refund may be missed, and is never repeated.
+        let is_exact = !self.has_lost_answer && !self.has_been_emptied;
+        let most = if is_exact { most } else { ever_charged };
         assert!(
             metered as i64 <= most,
             "something was charged twice: {metered} for at most {most}"
         );
-        // What a node admits by itself during an outage is not carried over to the store.
         assert!(
-            self.has_had_fault || metered as i64 >= least,
+            !is_exact || metered as i64 >= least,
             "a charge was lost: {metered} for at least {least}"
         );
-        // A permit whose call was lost comes back only after its `hold`.
-        assert!(self.has_lost_call || permits == 0, "{permits} permits outlive their requests");
+        // A permit whose answer never came is released only by its `hold`.
+        assert!(self.has_lost_answer || permits == 0, "{permits} permits outlive their requests");
     }
 }

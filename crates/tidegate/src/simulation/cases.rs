@@ -12,7 +12,7 @@ use pollster::block_on;
 
 use super::{
     run::poll,
-    store::{Fate, Link, Server},
+    store::{Delivery, Link, Server},
 };
 use crate::{
     Call, Decision, Descriptor, Ending, Engine, ManualClock, Pending, Request, TicketError,
@@ -23,7 +23,7 @@ fn node(server: &Arc<Mutex<Server>>, id: &str, policy: &str) -> (Engine, Arc<Lin
     node_on(&ManualClock::default(), server, id, policy)
 }
 
-fn node_on(
+pub(super) fn node_on(
     clock: &ManualClock,
     server: &Arc<Mutex<Server>>,
     id: &str,
@@ -47,11 +47,11 @@ fn answered(mut pending: Pending, link: &Link) -> Decision {
         if let Poll::Ready(decision) = poll(Pin::new(&mut pending)) {
             return decision;
         }
-        assert!(link.deliver(Fate::Answered), "the request waits for nothing");
+        assert!(link.deliver(Delivery::Answered), "the request waits for nothing");
     }
 }
 
-fn used(engine: &Engine, limit: &str) -> u64 {
+pub(super) fn used(engine: &Engine, limit: &str) -> u64 {
     let key = engine.admin().keys_of(&Request::new().only(limit)).unwrap().remove(0);
     block_on(engine.admin().look_up(&key)).unwrap().used
 }
@@ -64,7 +64,7 @@ fn a_ticket_whose_record_was_written_unanswered_is_settled_once() {
     let ticket = issuer.check(&Request::new().settle()).unwrap().take_ticket().unwrap();
     server.lock().is_slow = true;
     let mut issuing = pin!(issuer.tickets().issue(ticket));
-    assert!(poll(issuing.as_mut()).is_pending() && link.deliver(Fate::Unanswered));
+    assert!(poll(issuing.as_mut()).is_pending() && link.deliver(Delivery::Unanswered));
     let Poll::Ready(text) = poll(issuing) else { panic!("the ticket was not issued") };
 
     server.lock().is_slow = false;
@@ -85,12 +85,10 @@ fn a_call_that_was_allowed_without_the_store_is_charged_once_everywhere() {
     server.lock().is_slow = true;
     let descriptors = [Descriptor::new([("a", "b")])];
     let answer = block_on(engine.decide_call_by(Call::new("d", &descriptors), async {})).unwrap();
-    assert!(answer.decision().is_allowed() && link.deliver(Fate::Answered));
+    assert!(answer.decision().is_allowed() && link.deliver(Delivery::Answered));
 
     server.lock().is_slow = false;
-    for mut task in std::mem::take(&mut *link.tasks.lock()) {
-        let _ = poll(task.as_mut());
-    }
+    link.run_tasks();
     assert_eq!([used(&engine, "shared"), used(&engine, "local")], [1, 1]);
 }
 
@@ -126,7 +124,7 @@ fn a_request_whose_reply_was_lost_is_not_charged_again_on_its_next_try() {
     engine.reload(policy.parse().unwrap()).unwrap();
     server.lock().is_slow = true;
     let pending = engine.submit(&Request::new()).unwrap();
-    assert!(link.deliver(Fate::Unanswered) && answered(pending, &link).is_allowed());
+    assert!(link.deliver(Delivery::Unanswered) && answered(pending, &link).is_allowed());
     server.lock().is_slow = false;
     assert_eq!(used(&engine, "shared"), 1);
 }

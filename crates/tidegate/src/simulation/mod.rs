@@ -7,6 +7,8 @@
 
 mod audit;
 mod cases;
+pub(crate) mod counters;
+mod outages;
 mod policies;
 mod run;
 mod store;

@@ -14,7 +14,7 @@ use super::{
     Dice,
     audit::{Audit, Order, USERS},
     policies::policy,
-    store::{Fate, Link, Server},
+    store::{Delivery, Link, Server},
 };
 use crate::{
     Clock, Decision, Ending, Engine, ManualClock, Pending, Request, Ticket,
@@ -87,9 +87,6 @@ pub(super) fn run(seed: u64) {
     for _ in 0..STEPS {
         run.step();
         run.poll_all();
-        if run.links.iter().all(|link| link.is_idle()) {
-            run.audit.store_is_idle();
-        }
     }
     run.wind_down();
 }
@@ -147,6 +144,7 @@ impl Run {
             73 => self.reload(),
             74 => self.restart(),
             75..77 if self.has_faults => self.break_store(),
+            77..80 if self.has_faults => self.answer_late(),
             _ => (0..3).for_each(|_| self.deliver_one()),
         }
     }
@@ -154,11 +152,7 @@ impl Run {
     /// Runs every task as far as it goes, and takes the decisions that have come.
     fn poll_all(&mut self) {
         for _ in 0..3 {
-            for link in &self.links {
-                let mut tasks = std::mem::take(&mut *link.tasks.lock());
-                tasks.retain_mut(|task| poll(task.as_mut()).is_pending());
-                link.tasks.lock().append(&mut tasks);
-            }
+            self.links.iter().for_each(|link| link.run_tasks());
             for mut asking in std::mem::take(&mut self.asking) {
                 match poll(Pin::new(&mut asking.pending)) {
                     Poll::Ready(decision) => {
@@ -182,18 +176,40 @@ impl Run {
     }
 
     fn deliver_one(&mut self) {
-        let mut fate = Fate::Answered;
+        let mut delivery = Delivery::Answered;
         if self.has_faults && self.dice.one_in(12) {
-            fate = self.dice.pick(&[Fate::Lost, Fate::Unanswered]);
+            delivery = self.dice.pick(&[Delivery::Refused, Delivery::Lost, Delivery::Unanswered]);
         }
         let first = self.dice.below(self.links.len().max(1) as u64) as usize;
         let is_frozen = self.server.as_ref().is_some_and(|server| server.lock().is_frozen);
         let mut links = self.links[first..].iter().chain(&self.links[..first]);
-        if links.any(|link| link.deliver(fate)) && (fate != Fate::Answered || is_frozen) {
+        if links.any(|link| link.deliver(delivery)) && (delivery != Delivery::Answered || is_frozen)
+        {
             self.story.push("a call fails".into());
-            (self.audit.has_had_fault, self.audit.has_lost_call) = (true, true);
+            self.audit.has_had_fault = true;
         }
         self.poll_all();
+    }
+
+    fn answer_late(&mut self) {
+        let (nth, arrives) = (self.dice.below(self.links.len() as u64), !self.dice.one_in(4));
+        if self.links[nth as usize].answer_late(arrives) {
+            self.story
+                .push(if arrives { "an answer comes late" } else { "a connection closes" }.into());
+            self.audit.has_lost_answer |= !arrives;
+        }
+    }
+
+    /// Lets every call and late answer arrive.
+    fn quiesce(&mut self, rounds: usize) {
+        for _ in 0..rounds {
+            for link in self.links.clone() {
+                while link.answer_late(true) || link.deliver(Delivery::Answered) {
+                    self.poll_all();
+                }
+            }
+            self.advance(Duration::from_millis(100));
+        }
     }
 
     fn finish<T>(&mut self, work: impl Future<Output = T>) -> T {
@@ -216,8 +232,9 @@ impl Run {
             is_metered: !is_absurd,
             has_team: self.dice.one_in(2),
             settles: !self.dice.one_in(4),
+            node: self.dice.below(self.engines.len() as u64) as usize,
         };
-        let (engine, request) = (self.any_engine(), order.request());
+        let (engine, request) = (self.engines[order.node].clone(), order.request());
         self.story.push(format!("{order:?}"));
         let peeked = (!self.audit.is_slow).then(|| self.peek(&engine, &request));
         let waits_for_turn = self.dice.one_in(2);
@@ -296,7 +313,9 @@ impl Run {
             self.running.remove(self.dice.below(self.running.len() as u64) as usize);
         let cost = if order.is_metered { self.dice.below(6) } else { order.cost };
         let ending = self.dice.pick(&[Ending::success(), Ending::error()]).with_cost(cost);
-        let way = self.dice.below(5);
+        let mut way = self.dice.below(5);
+        // A caller has to finish a ticket in text again if that fails, which the runs leave to a test of its own.
+        way += u64::from(way == 0 && self.has_faults);
         self.story.push(format!("{order:?} goes on in way {way}, at a cost of {cost}"));
         match (held, way) {
             (Held::Ticket(ticket), 0) => {
@@ -374,13 +393,19 @@ impl Run {
         // A node in memory saves no permits, and a ticket's local part goes with its node, so it drains first.
         self.drain();
         let nth = self.dice.below(self.engines.len() as u64) as usize;
-        let old = self.engines.remove(nth);
+        // A node that stops leaves behind the answers that it has yet to get, so here they come first.
+        self.quiesce(2);
+        let old = self.engines[nth].clone();
         self.check_refusals(&old);
         let mut saved = Vec::new();
         old.save_state(&mut saved).unwrap();
+        let fleet_state = old.save_fleet_state(true);
         let engine =
             self.start_engine(self.server.is_none().then(|| SavedState::new(saved).unwrap()));
-        self.engines.push(engine);
+        if let Some(fleet_state) = fleet_state {
+            engine.restore_fleet_state(&fleet_state, Duration::ZERO, true).unwrap();
+        }
+        self.engines[nth] = engine;
     }
 
     fn break_store(&mut self) {
@@ -390,6 +415,7 @@ impl Run {
         );
         self.audit.has_had_fault = true;
         if is_emptied {
+            self.audit.has_been_emptied = true;
             self.links[0].purge().unwrap();
         } else {
             self.with_server(|server| server.is_frozen = !server.is_frozen);
@@ -419,13 +445,7 @@ impl Run {
         self.has_faults = false;
         self.with_server(|server| (server.is_frozen, server.is_slow) = (false, false));
         self.drain();
-        for _ in 0..4 {
-            for link in &self.links {
-                while link.deliver(Fate::Answered) {}
-            }
-            self.advance(Duration::from_millis(250));
-        }
-        self.audit.store_is_idle();
+        self.quiesce(10);
         for engine in self.engines.clone() {
             self.check_refusals(&engine);
             let permits =

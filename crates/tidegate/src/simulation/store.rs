@@ -9,13 +9,17 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use tidegate_core::{Adjustment, Micros, Rule, State};
+use tidegate_core::Micros;
 
+use super::counters::Counters;
 use crate::{Clock, clock::micros, store::fleet::*};
 
 #[derive(Default)]
 pub(super) struct Data {
-    pub(super) counters: HashMap<CounterId, (Arc<Rule>, State)>,
+    /// It is another each time that the store restarts.
+    pub(super) server: ServerId,
+    pub(super) counters: Counters,
+    news: Vec<(u64, Vec<u8>)>,
     controls: BTreeMap<String, Vec<u8>>,
     controls_version: Option<u64>,
     tickets: HashMap<u128, Vec<u8>>,
@@ -24,15 +28,20 @@ pub(super) struct Data {
 
 /// What becomes of one call.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Fate {
+pub(super) enum Delivery {
     Answered,
-    /// It never ran, as when the store is frozen or the network is down.
+    /// It was never sent, as when the store is known to be down.
+    Refused,
+    /// It was sent, and reached the store too late to run.
     Lost,
-    /// It ran, and its answer came too late or never.
+    /// It ran, and was not answered in time.
     Unanswered,
 }
 
-type Call = Box<dyn FnOnce(&mut Data, Fate) + Send>;
+/// Says what became of a call, or with `false` closes the connection.
+type LateAnswer = Box<dyn FnOnce(bool) + Send>;
+
+type Call = Box<dyn FnOnce(&mut Data, Delivery) + Send>;
 
 #[derive(Default)]
 pub(super) struct Server {
@@ -53,6 +62,7 @@ pub(super) struct Link {
     id: String,
     is_cluster: bool,
     calls: Mutex<VecDeque<Call>>,
+    late_answers: Arc<Mutex<VecDeque<LateAnswer>>>,
     pub(super) tasks: Mutex<Vec<Reply<'static, ()>>>,
 }
 
@@ -69,133 +79,105 @@ impl Link {
             id,
             is_cluster,
             calls: Mutex::default(),
+            late_answers: Arc::default(),
             tasks: Mutex::default(),
         })
     }
 
-    pub(super) fn is_idle(&self) -> bool {
-        self.calls.lock().is_empty()
-    }
-
     /// False if no call was waiting.
-    pub(super) fn deliver(&self, fate: Fate) -> bool {
+    pub(super) fn deliver(&self, delivery: Delivery) -> bool {
         let Some(call) = self.calls.lock().pop_front() else { return false };
         let mut server = self.server.lock();
-        let fate = if server.is_frozen { Fate::Lost } else { fate };
-        call(&mut server.data, fate);
+        let delivery = if server.is_frozen { Delivery::Refused } else { delivery };
+        call(&mut server.data, delivery);
         true
+    }
+
+    /// Runs each task as far as it goes.
+    pub(super) fn run_tasks(&self) {
+        let mut tasks = std::mem::take(&mut *self.tasks.lock());
+        tasks.retain_mut(|task| super::run::poll(task.as_mut()).is_pending());
+        self.tasks.lock().append(&mut tasks);
+    }
+
+    /// Passes on the oldest answer that is overdue, or unless it `arrives`, loses it. False if there was none.
+    pub(super) fn answer_late(&self, arrives: bool) -> bool {
+        let answer = self.late_answers.lock().pop_front();
+        answer.map(|answer| answer(arrives)).is_some()
+    }
+
+    fn send_call<T: Send + 'static>(
+        &self,
+        run: impl FnOnce(&mut Data, Delivery) -> T + Send + 'static,
+    ) -> Reply<'static, T> {
+        let (give, answer) = slot();
+        self.calls.lock().push_back(Box::new(move |data, delivery| give(run(data, delivery))));
+        if !self.server.lock().is_slow {
+            while self.deliver(Delivery::Answered) {}
+        }
+        answer
     }
 
     fn call<T: Send + 'static>(
         &self,
         run: impl FnOnce(&mut Data) -> T + Send + 'static,
     ) -> Reply<'static, Result<T, Unavailable>> {
-        let answer = Arc::new(Mutex::new(None));
-        let slot = answer.clone();
-        self.calls.lock().push_back(Box::new(move |data, fate| {
-            let result = (fate != Fate::Lost).then(|| run(data));
-            *slot.lock() = Some(result.filter(|_| fate == Fate::Answered).ok_or(Unavailable));
-        }));
-        if !self.server.lock().is_slow {
-            while self.deliver(Fate::Answered) {}
-        }
-        // The simulation polls every task after each of its steps, so nothing has to be woken.
-        Box::pin(poll_fn(move |_| answer.lock().take().map_or(Poll::Pending, Poll::Ready)))
+        self.send_call(|data, delivery| match delivery {
+            Delivery::Answered => Ok(run(data)),
+            Delivery::Unanswered => {
+                run(data);
+                Err(Unavailable)
+            }
+            Delivery::Refused | Delivery::Lost => Err(Unavailable),
+        })
     }
 }
 
-/// Does what the script does, with the core's arithmetic.
-fn decide(data: &mut Data, operations: &Operations, now: Micros) -> Readings {
-    let read = |operation: &Operation| {
-        let rule = &operation.counter.rule;
-        let mut state = State::default();
-        if let Some((written_by, stored)) = data.counters.get(&operation.counter.id) {
-            assert_eq!(
-                written_by.is_bucket(),
-                rule.is_bucket(),
-                "a counter is read under another counter's rule"
-            );
-            state = stored.clone();
-            if written_by != rule {
-                rule.adopt(written_by, &mut state, now);
-            }
-        }
-        let is_asked = !matches!(
-            operation.action,
-            Action::Refund { .. } | Action::Withdraw { .. } | Action::Force
-        );
-        Reading {
-            fits: !is_asked || rule.fits(&state, now, operation.needed()),
-            leased: 0,
-            state,
-            now,
-        }
-    };
-    let mut readings: Readings = operations.iter().map(read).collect();
-    let all_fit =
-        operations.iter().zip(&readings).all(|(operation, reading)| match operation.action {
-            Action::Ask | Action::Peek => false,
-            Action::Shadow => true,
-            _ => reading.fits,
-        });
-    for (Operation { counter, amount, keep, action }, reading) in
-        operations.iter().zip(&mut readings)
-    {
-        let (rule, state) = (&counter.rule, &mut reading.state);
-        match *action {
-            Action::Peek => continue,
-            Action::Refund { receipt } => rule.refund(state, now, *amount, receipt),
-            Action::Withdraw { turn, .. }
-                if rule.outcome(state, now.max(turn), None).delay() > 0 => {}
-            Action::Withdraw { receipt, .. } => rule.refund(state, now, *amount, receipt),
-            Action::Force => rule.adjust(
-                state,
-                now,
-                Adjustment::Force { amount: *amount, ceiling: *keep },
-                |_| true,
-            ),
-            _ if !all_fit || !reading.fits => {}
-            _ => {
-                if let Action::Lease(Block { wanted, least, divisor }) = *action {
-                    let spare =
-                        rule.outcome(state, now, None).remaining().saturating_sub(amount + keep);
-                    reading.leased = (spare / divisor).max(least).min(wanted).min(spare);
-                }
-                rule.charge(state, now, amount + reading.leased, |_| true);
-            }
-        }
-        data.counters.insert(counter.id, (rule.clone(), state.clone()));
-    }
-    readings
+/// A value to come. The simulation polls every task after each of its steps, so nothing has to be woken.
+fn slot<T: Send + 'static>() -> (impl FnOnce(T) + Send, Reply<'static, T>) {
+    let value = Arc::new(Mutex::new(None));
+    let given = value.clone();
+    let give = move |new| *given.lock() = Some(new);
+    (give, Box::pin(poll_fn(move |_| value.lock().take().map_or(Poll::Pending, Poll::Ready))))
 }
 
 impl SharedStore for Link {
     fn decide(
         &self,
         operations: Operations,
+        _: Option<Duration>,
     ) -> Reply<'_, Result<(Operations, Readings), Undecided>> {
         let writes =
             operations.iter().filter(|operation| !matches!(operation.action, Action::Peek)).count();
         self.server.lock().writes += writes as u64;
-        let clock = self.clock.clone();
-        let reply = self.call(move |data| {
-            let readings = decide(data, &operations, clock.now());
-            (operations, readings)
-        });
-        Box::pin(async { reply.await.map_err(|_| Undecided::StoreError) })
+        let (clock, late_answers) = (self.clock.clone(), self.late_answers.clone());
+        self.send_call(move |data, delivery| {
+            let server = data.server;
+            let mut run = || data.counters.decide(&operations, clock.now(), server);
+            let outcome = match delivery {
+                Delivery::Answered => {
+                    let readings = run();
+                    return Ok((operations, readings));
+                }
+                Delivery::Refused => return Err(Undecided::NotRun),
+                Delivery::Lost => Fate::NotRun,
+                Delivery::Unanswered => Fate::Ran(run()),
+            };
+            let (give, fate) = slot();
+            late_answers
+                .lock()
+                .push_back(Box::new(|arrives| give(if arrives { outcome } else { Fate::Unknown })));
+            Err(Undecided::Unanswered(Box::new(Unanswered { operations, server, fate })))
+        })
     }
 
-    fn clear(&self, id: CounterId) -> Reply<'_, Result<(), Unavailable>> {
-        self.server.lock().writes += 1;
-        self.call(move |data| drop(data.counters.remove(&id)))
-    }
-
-    fn is_cluster(&self) -> bool {
+    fn is_sharded(&self) -> bool {
         self.is_cluster
     }
 
-    fn is_up(&self, _: Tag) -> bool {
-        !self.server.lock().is_frozen
+    fn server(&self, _: Tag) -> Option<ServerId> {
+        let server = self.server.lock();
+        (!server.is_frozen).then_some(server.data.server)
     }
 
     fn health(&self) -> Health {
@@ -218,7 +200,8 @@ impl SharedStore for Link {
     }
 
     fn purge(&self) -> Result<(), String> {
-        self.server.lock().data = Data::default();
+        let data = &mut self.server.lock().data;
+        *data = Data { server: ServerId(data.server.0 + 1), ..Data::default() };
         Ok(())
     }
 }
@@ -234,6 +217,24 @@ impl Coordination for Link {
 
     fn nodes(&self) -> u64 {
         self.server.lock().nodes
+    }
+
+    fn assume_nodes(&self, _: u64) {}
+
+    fn exchange_news(
+        &self,
+        cursor: u64,
+        ours: Vec<u8>,
+    ) -> Reply<'_, Result<Exchange, Unavailable>> {
+        self.call(move |data| {
+            let has_gap = cursor > 0 && data.news.iter().all(|(number, _)| *number != cursor);
+            let unread = data.news.iter().filter(|(number, _)| *number > cursor);
+            let news = unread.map(|(_, message)| message.clone()).collect();
+            if !ours.is_empty() {
+                data.news.push(((data.server.0 << 32) + data.news.len() as u64 + 1, ours));
+            }
+            Exchange { cursor: data.news.last().map_or(0, |(number, _)| *number), has_gap, news }
+        })
     }
 
     /// A node that restarts takes its own place, so the number never changes.

@@ -14,11 +14,13 @@ use crate::{
     },
     store::{
         CounterRule,
-        fleet::SharedRule,
+        fleet::{BLIND_PARTS, SharedRule},
         memory::{MemoryStore, TooManyRates},
     },
     tally::Tally,
 };
+
+const HOUR: Micros = 3_600 * tidegate_core::SECOND;
 
 /// What all of a limit's bindings share.
 pub(crate) struct LimitState {
@@ -89,7 +91,15 @@ impl Binding {
         tier_index: u32,
     ) -> Result<Self, TooManyRates> {
         let (spec, nodes) = (&limit.spec, limit.nodes.unwrap_or(1));
+        let is_shared = limit.nodes.is_some()
+            && spec.sharing.sync != SyncMode::Local
+            && !matches!(role, Role::Throttle(_) | Role::Breaker);
+        let shared = is_shared.then(|| shared_rule(spec, role, tier));
         let local = match role {
+            // This decides only if an outage has more keys than a node can keep track of.
+            Role::Own if shared.as_ref().is_some_and(|shared| shared.is_long) => {
+                tier.quota.node_share(nodes * BLIND_PARTS, 0)
+            }
             // Each node finds its own limit under `auto`, so that is not divided.
             Role::Own if spec.auto_min().is_some() => {
                 tier.quota.node_share(1, spec.sharing.headroom)
@@ -99,13 +109,10 @@ impl Binding {
                 let (times, over) = scale.fraction(spec);
                 // The nodes' throttles add up to the lowered rate. One client may well stay on one node.
                 let sharers = if spec.key.is_empty() { nodes } else { 1 };
-                tier.quota.fraction(times, over * sharers)
+                tier.quota.throttle(times, over * sharers)
             }
             _ => tier.rule.clone(),
         };
-        let is_shared = limit.nodes.is_some()
-            && spec.sharing.sync != SyncMode::Local
-            && !matches!(role, Role::Throttle(_) | Role::Breaker);
         let throttles = if role == Role::Own && spec.is_scaled() { RateScale::COUNT } else { 0 };
         Ok(Self {
             limit: limit.clone(),
@@ -113,7 +120,7 @@ impl Binding {
             rule: CounterRule {
                 whole: tier.rule.clone(),
                 local: limit.memory.register(&local)?.journaled(is_long_lived(role, tier)),
-                shared: is_shared.then(|| shared_rule(spec, role, tier)),
+                shared,
             },
             tier: tier.clone(),
             tier_index,
@@ -149,7 +156,6 @@ impl Binding {
 
 /// Whether a crash must not forget the counter: it is part of a ban, or its usage can last an hour.
 fn is_long_lived(role: Role, Tier { quota, rule }: &Tier) -> bool {
-    const HOUR: Micros = 3_600 * tidegate_core::SECOND;
     let (count, period) = (u128::from(quota.rate.count()), u128::from(quota.rate.period()));
     let refills_slowly = u128::from(rule.capacity()) * period >= u128::from(HOUR) * count;
     let is_long = period >= HOUR.into() || rule.is_bucket() && refills_slowly;
@@ -162,6 +168,9 @@ fn shared_rule(limit: &Limit, role: Role, tier: &Tier) -> SharedRule {
         limit: digest(&limit.identity),
         shards: (0..shards).map(|shard| Arc::new(tier.quota.shard(shard, shards))).collect(),
         is_leased: role == Role::Own && limit.sharing.sync == SyncMode::Lease,
+        is_long: role == Role::Own
+            && tier.quota.rate.period() >= HOUR
+            && !tier.rule.holds_permits(),
         has_reserve: limit.reserve.is_some(),
         is_for_everyone: limit.key.is_empty(),
         on_store_error: limit.sharing.on_store_error,

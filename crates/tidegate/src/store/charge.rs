@@ -111,6 +111,8 @@ pub(crate) enum Access {
 pub(crate) enum Location {
     Memory,
     Shared(CounterId),
+    /// On this node during an outage, as a debt to that shared counter.
+    Overdraft(CounterId),
 }
 
 /// One counter's answer to a charge.
@@ -120,19 +122,27 @@ pub(crate) struct Answer {
     pub(crate) location: Location,
     /// By the clock of the store that answered.
     pub(crate) time: Micros,
-    /// Another counter refused first, and this node knows nothing of this one. It is taken to be unused.
-    pub(crate) is_guess: bool,
+    pub(crate) basis: Basis,
+}
+
+/// What an answer rests on.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Basis {
+    Counter,
+    /// The counter was not asked, or has no say. The client is not told of it unless it refuses.
+    Placeholder,
+    /// The store is down. The key may have room, and this node's allowance has none.
+    Ration,
 }
 
 impl Answer {
     #[inline]
     pub(crate) fn new(outcome: Outcome, location: Location, time: Micros) -> Self {
-        Self { outcome, location, time, is_guess: false }
+        Self { outcome, location, time, basis: Basis::Counter }
     }
 
-    /// A refusal is always passed on.
     pub(crate) fn is_for_client(&self) -> bool {
-        !self.is_guess || !self.outcome.fits()
+        self.basis != Basis::Placeholder || !self.outcome.fits()
     }
 }
 
@@ -145,5 +155,10 @@ pub(crate) struct Charged {
     /// The position of a charge that `on_store_error: deny` refused.
     pub(crate) unavailable: Option<usize>,
     pub(crate) store_failed: bool,
+    /// The positions of the charges that the fleet may hold though it has not said so. Another try there could
+    /// charge them twice.
+    pub(crate) in_doubt: Vec<usize>,
+    /// Keep these until the request has been decided.
+    pub(crate) doubts: Vec<std::sync::Arc<()>>,
     pub(crate) time: Micros,
 }

@@ -12,6 +12,6 @@ mod stores;
 
 #[cfg(feature = "policy")]
 pub(crate) use {
-    charge::{Access, Answer, Charge, Charged, CounterRule, Holdback, Location, StoreKey},
+    charge::{Access, Answer, Basis, Charge, Charged, CounterRule, Holdback, Location, StoreKey},
     stores::Store,
 };

@@ -67,7 +67,8 @@ impl Store {
         }
     }
 
-    /// Changes a counter that was charged earlier, and says how it then stands.
+    /// Changes a counter that was charged earlier, and says how it then stands. If the fleet cannot be reached, it
+    /// is done when it can, unless it renews a permit.
     pub(crate) async fn adjust(
         &self,
         charge: Charge<'_>,
@@ -75,12 +76,12 @@ impl Store {
         adjustment: Adjustment,
         access: Access,
     ) -> Result<Answer, Unavailable> {
-        if let Location::Shared(id) = location {
+        if let Location::Shared(id) | Location::Overdraft(id) = location {
             let counter = charge.rule.shared.as_ref().and_then(|shared| shared.counter(id));
             let (Some(fleet), Some(counter)) = (&self.fleet, counter) else {
                 return Err(Unavailable);
             };
-            return fleet.adjust(counter, adjustment, access).await;
+            return fleet.adjust(counter, location, adjustment, access).await;
         }
         let (key, rule, time) = (charge.key.fingerprint, &charge.rule.local, self.clock.now());
         let outcome = if access == Access::Peek {
@@ -89,21 +90,6 @@ impl Store {
             self.memory.adjust(key, rule, adjustment, time)
         };
         Ok(Answer::new(outcome, location, time))
-    }
-
-    /// As [`adjust`](Self::adjust), but if the fleet cannot be reached it is done when it can.
-    pub(crate) async fn adjust_eventually(
-        &self,
-        charge: Charge<'_>,
-        location: Location,
-        adjustment: Adjustment,
-    ) {
-        if let (Location::Shared(id), Some(fleet)) = (location, &self.fleet)
-            && let Some(counter) = charge.rule.shared.as_ref().and_then(|shared| shared.counter(id))
-        {
-            return fleet.adjust_eventually(counter, adjustment).await;
-        }
-        let _ = self.adjust(charge, location, adjustment, Access::Write).await;
     }
 
     /// Gives back a cost when nothing says which charge it was, so a window loses its newest hits.
@@ -148,8 +134,11 @@ impl Store {
     /// Forgets all that a counter has used, here and in the fleet.
     pub(crate) async fn clear(&self, charge: Charge<'_>) -> Result<(), Unavailable> {
         for location in locations(&charge) {
-            if let (Location::Shared(id), Some(fleet)) = (location, &self.fleet) {
-                fleet.clear(id).await?;
+            if let (Location::Shared(id), Some(fleet)) = (location, &self.fleet)
+                && let Some(counter) =
+                    charge.rule.shared.as_ref().and_then(|shared| shared.counter(id))
+            {
+                fleet.clear(counter).await?;
             }
         }
         self.clear_in_memory(charge);

@@ -140,7 +140,12 @@ pub(super) async fn put(
         Record { format: FORMAT, node: has_more.then(|| node_id.to_owned()), hold, holds }
     };
     run(&ticket.node, number, TicketCommand::Put { record: json(&record), life }).await?;
-    ticket.running.lock().holdings.holds.retain(|hold| matches!(hold.location, Location::Memory));
+    ticket
+        .running
+        .lock()
+        .holdings
+        .holds
+        .retain(|hold| !matches!(hold.location, Location::Shared(_)));
     Ok(())
 }
 

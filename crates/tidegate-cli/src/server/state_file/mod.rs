@@ -1,4 +1,4 @@
-//! Keeps counters, bans and overrides over a restart, a crash and a deploy, when there is no Redis to keep them.
+//! Keeps counters, bans and overrides over a restart, a crash and a deploy.
 //!
 //! | Module | Job |
 //! |---|---|
@@ -8,8 +8,10 @@
 //! | `files`, `journal` | Read and write the snapshot and the journal |
 //! | `merge` | Takes on what a server that has stopped counted |
 //! | `keeper` | Decides when each of those happens |
+//! | `fleet` | Keeps the much smaller file of a node on Redis |
 
 mod files;
+mod fleet;
 mod journal;
 mod keeper;
 mod label;
@@ -27,6 +29,7 @@ use std::{
 
 use anyhow::Context;
 
+pub(crate) use fleet::{FleetFile, FleetKeeper};
 pub(crate) use journal::JournalFile;
 pub(crate) use keeper::Keeper;
 pub(crate) use search::StateFile;

@@ -5,20 +5,21 @@
 //! can cost a bucket the refill of the moment between, so the counters for everyone, which refill
 //! fastest and matter most, go in the last call.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use futures_util::future::join_all;
 use smallvec::{SmallVec, smallvec};
-use tidegate_core::{Micros, Outcome, Retry, SECOND, State};
+use tidegate_core::{Adjustment, Ask, Micros, Outcome, Retry, SECOND, State};
 
 use super::{
     Action, Counter, CounterId, Decider, Fleet, Operation, Operations, Reading, Readings,
-    SharedRule, Undecided,
+    SharedRule, Undecided, amounts_taken,
     cache::{Cached, Prepayment, Question, Refresh},
+    outage::{Draw, undoing},
 };
 use crate::{
     policy::spec::OnStoreError,
-    store::{Access, Answer, Charge, Charged, Location, Store},
+    store::{Access, Answer, Basis, Charge, Charged, Location, Store},
 };
 
 pub(in crate::store) struct Attempt<'a> {
@@ -46,6 +47,8 @@ enum Step {
     Prepaid(Counter, Prepayment),
     /// It was taken in the shared store, with this receipt.
     Charged(Counter, Micros),
+    /// It was charged without the shared store, and leaves this outcome.
+    Drawn(Counter, Outcome),
     /// It fitted in a peek, and would leave this outcome.
     WouldCharge(Outcome),
     /// Nothing is held and nothing is left to do.
@@ -91,7 +94,7 @@ impl<'a> Attempt<'a> {
             self.charge_memory();
         }
         if !self.result.is_admitted {
-            self.undo_cache_claims();
+            self.undo_on_this_node();
         }
         is_decided.then(|| self.conclude())
     }
@@ -114,9 +117,6 @@ impl<'a> Attempt<'a> {
             }
             // The empty shard is now cached as such, and the next try passes over it.
             self.give_back().await;
-            if self.result.store_failed {
-                break;
-            }
             self.take_from_cache(tries);
         }
 
@@ -185,16 +185,20 @@ impl<'a> Attempt<'a> {
     }
 
     /// Finds out what can be known without the shared store. It may spend leases and claim refreshes, which
-    /// [`undo_cache_claims`](Self::undo_cache_claims) undoes.
+    /// [`undo_on_this_node`](Self::undo_on_this_node) undoes.
     fn take_from_cache(&mut self, earlier_tries: usize) {
         for (at, rule) in self.shared_rules() {
-            if self.charges[at].is_offline {
+            if self.charges[at].is_offline || self.result.in_doubt.contains(&at) {
                 self.fall_back(at);
                 continue;
             }
             let (counter, cached) = self.choose_shard(&self.charges[at], rule, earlier_tries);
             let location = Location::Shared(counter.id);
-            let is_guess = matches!(cached, Cached::Unknown(None, _));
+            let basis = if matches!(cached, Cached::Unknown(None, _)) {
+                Basis::Placeholder
+            } else {
+                Basis::Counter
+            };
             let (step, outcome) = match cached {
                 Cached::Refused(outcome) => (Step::Done, outcome),
                 Cached::Prepaid(outcome, prepayment) => {
@@ -211,7 +215,7 @@ impl<'a> Attempt<'a> {
                 self.result.answers[at].is_some_and(|answer| answer.location == location);
             if !(was_answered && matches!(step, Step::ToAsk(..))) {
                 self.result.answers[at] =
-                    Some(Answer { outcome, location, time: self.began, is_guess });
+                    Some(Answer { outcome, location, time: self.began, basis });
             }
             self.steps[at] = step;
         }
@@ -288,11 +292,11 @@ impl<'a> Attempt<'a> {
 
     /// The groups to ask, with those that hold a counter for everyone last.
     fn groups(&self) -> SmallVec<[Group; 2]> {
-        let is_cluster = self.fleet.shared.is_cluster();
+        let is_sharded = self.fleet.shared.is_sharded();
         let mut groups = SmallVec::<[(_, bool, Group); 2]>::new();
         for (at, rule) in self.shared_rules() {
             let Step::ToAsk(counter, _) = &self.steps[at] else { continue };
-            let tag = is_cluster.then_some(counter.id.tag);
+            let tag = is_sharded.then_some(counter.id.tag);
             match groups.iter_mut().find(|(other, ..)| *other == tag) {
                 Some((_, is_for_everyone, group)) => {
                     *is_for_everyone |= rule.is_for_everyone;
@@ -305,42 +309,43 @@ impl<'a> Attempt<'a> {
         groups.into_iter().map(|(.., group)| group).collect()
     }
 
+    /// How much of the timeout is spent. A test's clock says nothing about that.
+    fn waited(&self) -> Option<Duration> {
+        let clock = &self.store.clock;
+        (!clock.is_manual()).then(|| Duration::from_micros(clock.now().saturating_sub(self.began)))
+    }
+
     async fn ask_shared_store(&mut self) {
         let (shared, mut groups) = (&self.fleet.shared, self.groups());
         let mut learnt = SmallVec::<[(Group, Operations, Readings); 1]>::new();
         while let Some(last) = groups.pop() {
             // All but the last go at once.
-            let mut replies = SmallVec::<[_; 1]>::new();
+            let (mut replies, waited) = (SmallVec::<[_; 1]>::new(), self.waited());
             if groups.is_empty() {
-                replies.push((shared.decide(self.operations(&last)).await, last));
+                replies.push((shared.decide(self.operations(&last), waited).await, last));
             } else {
                 let earlier = std::mem::replace(&mut groups, smallvec![last]);
-                let sent =
-                    join_all(earlier.iter().map(|group| shared.decide(self.operations(group))));
+                let sent = join_all(
+                    earlier.iter().map(|group| shared.decide(self.operations(group), waited)),
+                );
                 replies.extend(sent.await.into_iter().zip(earlier));
             }
             for (reply, group) in replies {
                 match reply {
                     Ok((operations, mut readings)) => {
-                        for ((&at, operation), reading) in
-                            group.iter().zip(&operations).zip(&mut readings)
-                        {
-                            let is_leased = self.charges[at]
-                                .rule
-                                .shared
-                                .as_ref()
-                                .is_some_and(|rule| rule.is_leased);
-                            if self.access == Access::Peek && is_leased {
-                                self.fleet.cache.credit_unspent(operation, reading);
-                            }
-                        }
-                        self.take_in(&group, &operations, &readings);
+                        self.take_in(&group, &operations, &mut readings);
                         learnt.push((group, operations, readings));
                     }
                     Err(Undecided::Split) => {
                         groups.insert_many(0, group.into_iter().map(|at| smallvec![at]))
                     }
-                    Err(Undecided::StoreError) => {
+                    Err(failure) => {
+                        if let Undecided::Unanswered(call) = failure
+                            && call.operations.iter().any(|operation| operation.action.is_charge())
+                        {
+                            self.result.doubts.push(self.fleet.outage.doubts.add(*call));
+                            self.result.in_doubt.extend(group.iter().copied());
+                        }
                         group.into_iter().for_each(|at| self.fall_back(at))
                     }
                 }
@@ -389,15 +394,37 @@ impl<'a> Attempt<'a> {
         group.iter().filter_map(operation).collect()
     }
 
-    fn take_in(&mut self, group: &Group, operations: &Operations, readings: &Readings) {
-        let was_charged =
-            operations.iter().zip(readings).all(|(operation, reading)| match operation.action {
-                Action::Ask | Action::Peek => false,
-                Action::Shadow => true,
-                _ => reading.fits,
-            });
-        for ((&at, operation), reading) in group.iter().zip(operations).zip(readings) {
-            let (Counter { id, rule }, now) = (&operation.counter, reading.now);
+    /// Adds to a reading the usage that this node knows of and the store lacks, after a fault. If the request then
+    /// does not fit, what it took is given back.
+    #[cold]
+    fn correct(&self, operation: &Operation, reading: &mut Reading, taken: u64, lacking: u64) {
+        let (rule, now, mut without) =
+            (&operation.counter.rule, reading.now, reading.state.clone());
+        rule.refund(&mut without, now, taken, rule.receipt(&reading.state, now));
+        rule.adjust(&mut without, now, Adjustment::force(lacking), |_| true);
+        if rule.fits(&without, now, operation.needed().saturating_add(reading.leased)) {
+            return rule.adjust(&mut reading.state, now, Adjustment::force(lacking), |_| true);
+        }
+        self.fleet.outage.defer_operation(undoing(operation, reading, taken), self.began);
+        (reading.fits, reading.leased, reading.state) = (false, 0, without);
+    }
+
+    fn take_in(&mut self, group: &Group, operations: &Operations, readings: &mut Readings) {
+        let taken = amounts_taken(operations, readings);
+        for (((&at, operation), reading), taken) in
+            group.iter().zip(operations).zip(readings).zip(taken)
+        {
+            let (Counter { id, rule, .. }, now) = (&operation.counter, reading.now);
+            let lacking =
+                self.fleet.outage.review(operation, reading, taken, (self.began, self.access));
+            let is_leased =
+                self.charges[at].rule.shared.as_ref().is_some_and(|rule| rule.is_leased);
+            if self.access == Access::Peek && is_leased {
+                self.fleet.cache.credit_unspent(operation, reading);
+            }
+            if lacking > 0 {
+                self.correct(operation, reading, taken, lacking);
+            }
             let receipt = rule.receipt(&reading.state, now);
             let mut outcome = reading.outcome(operation);
             if reading.leased > 0 {
@@ -415,7 +442,7 @@ impl<'a> Attempt<'a> {
                 let mut state = reading.state.clone();
                 rule.charge(&mut state, now, operation.amount, |_| true);
                 Step::WouldCharge(rule.outcome(&state, now, None))
-            } else if was_charged {
+            } else if taken > 0 {
                 Step::Charged(operation.counter.clone(), receipt)
             } else {
                 Step::Done
@@ -428,14 +455,65 @@ impl<'a> Attempt<'a> {
     /// Leaves a charge to its limit's `on_store_error`.
     fn fall_back(&mut self, at: usize) {
         let charge = &self.charges[at];
-        let fallback = charge.rule.shared.as_ref().map(|rule| rule.on_store_error);
-        if fallback == Some(OnStoreError::Deny) && !charge.is_shadow {
-            self.result.unavailable.get_or_insert(at);
+        let Some(rule) = &charge.rule.shared else { return };
+        if let Step::ToAsk(counter, Refresh { is_claimed: true, .. }) = &self.steps[at]
+            && self.access == Access::Write
+        {
+            self.fleet.cache.cancel_refresh(&counter.id);
         }
-        self.steps[at] =
-            if fallback == Some(OnStoreError::Local) { Step::Local } else { Step::Done };
-        self.result.answers[at] = None;
-        self.result.store_failed = true;
+        (self.steps[at], self.result.answers[at], self.result.store_failed) =
+            (Step::Done, None, true);
+        if rule.on_store_error == OnStoreError::Deny {
+            if !charge.is_shadow {
+                self.result.unavailable.get_or_insert(at);
+            }
+            return;
+        }
+        let is_drawn = !charge.rule.whole.holds_permits() && self.draw(at, rule);
+        if !is_drawn && rule.on_store_error == OnStoreError::Local {
+            self.steps[at] = Step::Local;
+        }
+    }
+
+    /// Decides one rate from what this node knows of its counter. False if there is no room to keep track of it.
+    fn draw(&mut self, at: usize, rule: &SharedRule) -> bool {
+        let (charge, outage) = (&self.charges[at], &self.fleet.outage);
+        let (share, is_unrationed) =
+            (&charge.rule.local.rule, rule.on_store_error == OnStoreError::Allow);
+        // A short limit's share is for the whole limit, so it is kept with the first shard.
+        let shards = if rule.is_long { rule.shards.len() } else { 1 };
+        for shard in 0..shards {
+            let mut counter = rule.shard(charge.key.digest, shard);
+            if shards < rule.shards.len() {
+                counter.rule = charge.rule.whole.clone().into();
+            }
+            let draw = Draw {
+                counter: &counter,
+                ask: Ask { charge: self.access == Access::Write, ..charge.ask(&counter.rule) },
+                share: (share, charge.ask(share)),
+                is_unrationed,
+                nodes: self.fleet.shared.nodes(),
+                now: self.store.clock.now(),
+            };
+            let Some(drawn) = outage.draw(&draw) else {
+                outage.backlog.dropped.fetch_add(1, Relaxed);
+                return false;
+            };
+            let basis = match drawn.is_rationed {
+                _ if is_unrationed => Basis::Placeholder,
+                true => Basis::Ration,
+                false => Basis::Counter,
+            };
+            let location = Location::Overdraft(counter.id);
+            let answer = Answer { outcome: drawn.before, location, time: drawn.time, basis };
+            self.result.answers[at] =
+                Some(answer).filter(|_| !is_unrationed || drawn.after.is_some());
+            if let Some(after) = drawn.after {
+                self.steps[at] = Step::Drawn(counter, after);
+                break;
+            }
+        }
+        true
     }
 
     fn skip_memory(&mut self) {
@@ -475,12 +553,24 @@ impl<'a> Attempt<'a> {
         });
     }
 
-    /// Undoes what has been taken from the cache.
-    fn undo_cache_claims(&mut self) {
-        for (step, charge) in self.steps.iter_mut().zip(self.charges) {
+    /// Undoes what needs no call: what was taken from a lease or drawn without the store, and claims to refresh.
+    fn undo_on_this_node(&mut self) {
+        for ((step, charge), answer) in
+            self.steps.iter_mut().zip(self.charges).zip(&self.result.answers)
+        {
             match step {
                 Step::Local | Step::Charged(..) => continue,
                 _ if self.access == Access::Peek => {}
+                Step::Drawn(counter, after) => {
+                    let receipt = after.receipt(answer.map_or(self.began, |answer| answer.time));
+                    let refund = Adjustment::Refund { amount: charge.cost, receipt };
+                    self.fleet.outage.defer(
+                        counter.clone(),
+                        refund,
+                        true,
+                        (self.store.clock.now(), self.access),
+                    );
+                }
                 Step::Prepaid(counter, prepayment) => {
                     self.fleet.cache.put_back(counter, charge.cost, *prepayment)
                 }
@@ -493,10 +583,10 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    /// Undoes all that has been taken so far. A refund that fails is lost, which only ever admits less.
+    /// Undoes all that has been taken so far.
     async fn give_back(&mut self) {
-        self.undo_cache_claims();
-        let (fleet, mut refunds) = (self.fleet, Vec::new());
+        self.undo_on_this_node();
+        let (fleet, waited, mut refunds) = (self.fleet, self.waited(), Vec::new());
         for (at, step) in self.steps.iter_mut().enumerate() {
             let Step::Charged(counter, receipt) = step else { continue };
             let (rule, action) = (counter.rule.clone(), Action::Refund { receipt: *receipt });
@@ -506,7 +596,7 @@ impl<'a> Attempt<'a> {
                 keep: 0,
                 action,
             };
-            refunds.push(async move { (at, rule, fleet.apply(refund).await) });
+            refunds.push(async move { (at, rule, fleet.apply_eventually(refund, waited).await) });
             *step = Step::Done;
         }
         if refunds.is_empty() {
@@ -514,26 +604,25 @@ impl<'a> Attempt<'a> {
         }
         for (at, rule, reading) in join_all(refunds).await {
             match (reading, &mut self.result.answers[at]) {
-                (Ok(reading), Some(answer)) => {
+                (Some(reading), Some(answer)) => {
                     answer.outcome = rule.outcome(&reading.state, reading.now, None)
                 }
-                // The counter may still hold the charge, so another try must not charge it again.
-                (_, answer) => (*answer, self.result.store_failed) = (None, true),
+                _ => self.result.in_doubt.push(at),
             }
         }
     }
 
     fn conclude(mut self) -> Charged {
         for (at, rule) in self.shared_rules() {
-            let Some(Answer { outcome, location: Location::Shared(_), .. }) =
-                &mut self.result.answers[at]
-            else {
+            let Some(Answer { outcome, location, .. }) = &mut self.result.answers[at] else {
                 continue;
             };
-            if let Step::WouldCharge(charged) = self.steps[at] {
+            if let Step::WouldCharge(charged) | Step::Drawn(_, charged) = self.steps[at] {
                 *outcome = charged;
             }
-            if rule.shards.len() > 1 {
+            let is_of_shard = matches!(location, Location::Shared(_))
+                || rule.is_long && *location != Location::Memory;
+            if rule.shards.len() > 1 && is_of_shard {
                 // The total is estimated as if all shards were equally full.
                 let whole = self.charges[at].rule.whole.capacity();
                 let remaining = u128::from(outcome.remaining()) * u128::from(whole);

@@ -30,6 +30,7 @@ const LARGEST_STATE: usize = 400;
 #[derive(Clone)]
 struct Entry {
     rule: Arc<Rule>,
+    is_long: bool,
     state: State,
     /// Redis's time for the state, and ours when we asked. Counting from the asking makes Redis's
     /// time seem later than it is, which refuses less and ends leases sooner.
@@ -133,7 +134,7 @@ impl Entry {
         let amount = std::mem::take(&mut self.lease.left);
         if amount > 0 {
             self.lease.granted -= amount;
-            let counter = Counter { id, rule: self.rule.clone() };
+            let counter = Counter { id, rule: self.rule.clone(), is_long: self.is_long };
             returns.lock().push(Operation {
                 counter,
                 amount,
@@ -196,7 +197,7 @@ impl LocalCache {
 
     /// Counts this node's unspent leases as given back, which a real request does before it asks.
     pub(super) fn credit_unspent(&self, operation: &Operation, reading: &mut Reading) {
-        let Counter { id, rule } = &operation.counter;
+        let Counter { id, rule, .. } = &operation.counter;
         if let Some(Entry { lease, .. }) =
             self.shard(id).lock().get(id).filter(|entry| entry.rule == *rule)
         {
@@ -252,7 +253,7 @@ impl LocalCache {
         asked: Micros,
         worth_keeping: bool,
     ) {
-        let Counter { id, rule } = &operation.counter;
+        let Counter { id, rule, is_long } = &operation.counter;
         let mut shard = self.shard(id).lock();
         let has_room = shard.len() < ENTRIES_PER_SHARD || reading.leased > 0;
         // Permits come free too often for a memory of them to be worth anything.
@@ -264,6 +265,7 @@ impl LocalCache {
         }
         let entry = shard.entry(*id).or_insert_with(|| Entry {
             rule: rule.clone(),
+            is_long: *is_long,
             state: State::default(),
             store_time: 0,
             asked,
@@ -294,12 +296,14 @@ impl LocalCache {
         if asked >= entry.asked || reading.now >= entry.store_time || entry.rule != *rule {
             (entry.rule, entry.state) = (rule.clone(), reading.state.clone());
             (entry.store_time, entry.asked) = (reading.now, asked);
-            entry.cost =
-                if matches!(operation.action, Action::Refund { .. } | Action::Withdraw { .. }) {
-                    0
-                } else {
-                    operation.needed()
-                };
+            entry.cost = if matches!(
+                operation.action,
+                Action::Refund { .. } | Action::Withdraw { .. } | Action::Restore(_)
+            ) {
+                0
+            } else {
+                operation.needed()
+            };
         }
     }
 

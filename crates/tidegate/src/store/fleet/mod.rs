@@ -7,12 +7,14 @@ mod attempt;
 mod cache;
 mod naming;
 mod operation;
+mod outage;
 mod rule;
 mod traits;
+mod upkeep;
 
 use std::{sync::Arc, time::Duration};
 
-use futures_util::future::join_all;
+use smallvec::smallvec;
 use tidegate_core::Adjustment;
 
 use super::{Access, Answer, Location};
@@ -21,13 +23,10 @@ pub(super) use attempt::Attempt;
 use cache::LocalCache;
 pub(crate) use naming::{CounterId, KeyDigest, LimitDigest, Tag};
 pub(crate) use operation::*;
+use outage::Outage;
+pub(crate) use outage::{BLIND_PARTS, SavedOutage};
 pub(crate) use rule::SharedRule;
 pub(crate) use traits::*;
-
-const UPKEEP_EVERY: Duration = Duration::from_millis(250);
-/// So that many leases lapsing together do not crowd out decisions.
-const RETURNS_AT_ONCE: usize = 512;
-const RETRIES_IN_TEN_MINUTES: u32 = 2_400;
 
 /// Who made a decision.
 pub(crate) enum Decider {
@@ -42,6 +41,7 @@ pub(crate) struct Fleet {
     /// By [`Decider`].
     pub(crate) decisions: Counts<3>,
     cache: LocalCache,
+    outage: Outage,
     caches_exhausted: bool,
     clock: Clock,
 }
@@ -52,98 +52,135 @@ impl Fleet {
         clock: Clock,
         caches_exhausted: bool,
     ) -> Arc<Self> {
-        let (decisions, cache) = (Counts::default(), LocalCache::default());
-        let fleet = Arc::new(Self { shared, decisions, cache, caches_exhausted, clock });
-        let weak = Arc::downgrade(&fleet);
-        fleet.shared.spawn(Box::pin(async move {
-            while let Some(pause) = weak.upgrade().map(|fleet| fleet.shared.sleep(UPKEEP_EVERY)) {
-                pause.await;
-                let Some(fleet) = weak.upgrade() else { return };
-                fleet.cache.sweep(fleet.clock.now());
-                fleet.return_leases(fleet.cache.take_returns()).await;
-            }
-        }));
+        let (decisions, cache, outage) = Default::default();
+        let fleet = Arc::new(Self { shared, decisions, cache, outage, caches_exhausted, clock });
+        upkeep::start(&fleet);
         fleet
     }
 
-    /// Gives back every lease, and stops counting as a node.
+    /// Gives back every lease, pays what it can of its debts, and stops counting as a node.
     pub(crate) fn leave(self: &Arc<Self>) {
         let fleet = self.clone();
         self.cache.sweep(u64::MAX);
-        self.shared
-            .leave(Box::pin(async move { fleet.return_leases(fleet.cache.take_returns()).await }));
-    }
-
-    /// A return that fails is lost, which only ever admits less.
-    async fn return_leases(&self, returns: Vec<Operation>) {
-        for batch in returns.chunks(RETURNS_AT_ONCE) {
-            join_all(batch.iter().map(|operation| self.apply(operation.clone()))).await;
-        }
-    }
-
-    async fn apply(&self, operation: Operation) -> Result<Reading, Unavailable> {
-        let asked = self.clock.now();
-        let decided = self.shared.decide(smallvec::smallvec![operation]).await;
-        let (operations, mut readings) = decided.map_err(|_| Unavailable)?;
-        let reading = readings.pop().ok_or(Unavailable)?;
-        if !matches!(operations[0].action, Action::Peek) {
-            self.cache.learn(&operations[0], &reading, asked, false);
-        }
-        Ok(reading)
-    }
-
-    pub(super) async fn adjust(
-        &self,
-        counter: Counter,
-        adjustment: Adjustment,
-        access: Access,
-    ) -> Result<Answer, Unavailable> {
-        let (id, rule) = (counter.id, counter.rule.clone());
-        let operation = match access {
-            Access::Write => Operation::adjusting(counter, adjustment),
-            Access::Peek => Operation { counter, amount: 0, keep: 0, action: Action::Peek },
-        };
-        let Reading { mut state, now, .. } = self.apply(operation).await?;
-        if access == Access::Peek {
-            rule.adjust(&mut state, now, adjustment, |_| true);
-        }
-        Ok(Answer::new(rule.outcome(&state, now, None), Location::Shared(id), now))
-    }
-
-    /// Tries now, and then in the background until the store is back.
-    pub(super) async fn adjust_eventually(
-        self: &Arc<Self>,
-        counter: Counter,
-        adjustment: Adjustment,
-    ) {
-        if self.try_adjusting(&counter, adjustment).await {
-            return;
-        }
-        let fleet = self.clone();
-        self.shared.spawn(Box::pin(async move {
-            for _ in 0..RETRIES_IN_TEN_MINUTES {
-                fleet.shared.sleep(UPKEEP_EVERY).await;
-                if fleet.try_adjusting(&counter, adjustment).await {
-                    return;
-                }
-            }
+        self.shared.leave(Box::pin(async move {
+            fleet.return_leases(fleet.cache.take_returns()).await;
+            fleet.pay_debts().await;
+            fleet.exchange_news().await;
         }));
     }
 
-    /// False if it should be tried again. An adjustment that was sent and never answered may have been
-    /// made, so only the release of a permit is repeated: a permit that stays taken refuses requests.
-    async fn try_adjusting(&self, counter: &Counter, adjustment: Adjustment) -> bool {
-        if !self.shared.is_up(counter.id.tag) {
-            return false;
+    /// Sends one decision, and takes in the answer. Returns the reading of its last counter.
+    async fn send(
+        &self,
+        operations: Operations,
+        waited: Option<Duration>,
+    ) -> Result<Reading, Undecided> {
+        let asked = self.clock.now();
+        let (operations, mut readings) = self.shared.decide(operations, waited).await?;
+        let taken = amounts_taken(&operations, &readings);
+        for ((operation, reading), taken) in operations.iter().zip(&readings).zip(taken) {
+            self.outage.review(operation, reading, taken, (asked, Access::Write));
+            self.cache.learn(operation, reading, asked, false);
         }
-        let result = self.adjust(counter.clone(), adjustment, Access::Write).await;
-        result.is_ok() || !counter.rule.holds_permits()
+        readings.pop().ok_or(Undecided::NotRun)
+    }
+
+    /// Makes an adjustment now if it can, and otherwise when the store is back.
+    async fn apply_eventually(
+        &self,
+        operation: Operation,
+        waited: Option<Duration>,
+    ) -> Option<Reading> {
+        match self.send(smallvec![operation.clone()], waited).await {
+            Ok(reading) => return Some(reading),
+            Err(Undecided::Unanswered(call)) => drop(self.outage.doubts.add(*call)),
+            Err(Undecided::NotRun) => self.outage.defer_operation(operation, self.clock.now()),
+            Err(Undecided::Split | Undecided::Unreadable) => {}
+        }
+        None
+    }
+
+    /// Changes a counter that was charged at `location`. If that fails it is done later, except for the renewal
+    /// of a permit.
+    pub(super) async fn adjust(
+        &self,
+        counter: Counter,
+        location: Location,
+        adjustment: Adjustment,
+        access: Access,
+    ) -> Result<Answer, Unavailable> {
+        let (rule, was_drawn) = (counter.rule.clone(), matches!(location, Location::Overdraft(_)));
+        let is_renewal = rule.holds_permits() && matches!(adjustment, Adjustment::Force { .. });
+        if was_drawn
+            || access == Access::Write
+                && !is_renewal
+                && self.shared.server(counter.id.tag).is_none()
+        {
+            let standing =
+                self.outage.defer(counter, adjustment, was_drawn, (self.clock.now(), access));
+            return standing
+                .map(|(outcome, time)| Answer::new(outcome, location, time))
+                .ok_or(Unavailable);
+        }
+        let reading = if access == Access::Peek {
+            self.peek(counter, adjustment).await
+        } else if is_renewal {
+            self.apply_or_fail(Operation::adjusting(counter, adjustment)).await
+        } else {
+            self.apply_eventually(Operation::adjusting(counter, adjustment), None).await
+        };
+        let Reading { state, now, .. } = reading.ok_or(Unavailable)?;
+        Ok(Answer::new(rule.outcome(&state, now, None), location, now))
+    }
+
+    async fn apply_or_fail(&self, operation: Operation) -> Option<Reading> {
+        let result = self.send(smallvec![operation], None).await;
+        if let Err(Undecided::Unanswered(call)) = result {
+            self.outage.doubts.add(*call);
+            return None;
+        }
+        result.ok()
+    }
+
+    /// How the counter would stand after the adjustment.
+    async fn peek(&self, counter: Counter, adjustment: Adjustment) -> Option<Reading> {
+        let peek = Operation { counter, amount: 0, keep: 0, action: Action::Peek };
+        let (operations, mut readings) = self.shared.decide(smallvec![peek], None).await.ok()?;
+        let (peek, mut reading) = (operations.first()?, readings.pop()?);
+        let lacking = self.outage.review(peek, &reading, 0, (self.clock.now(), Access::Peek));
+        for adjustment in [Adjustment::force(lacking), adjustment] {
+            peek.counter.rule.adjust(&mut reading.state, reading.now, adjustment, |_| true);
+        }
+        Some(reading)
     }
 
     /// Another node that has the counter cached as exhausted finds out within a second.
-    pub(super) async fn clear(&self, id: CounterId) -> Result<(), Unavailable> {
-        let cleared = self.shared.clear(id).await;
+    pub(super) async fn clear(&self, counter: Counter) -> Result<(), Unavailable> {
+        let id = counter.id;
+        let cleared = self
+            .apply_or_fail(Operation { counter, amount: 0, keep: 0, action: Action::Clear })
+            .await;
         self.cache.forget(&id);
-        cleared
+        cleared.map(drop).ok_or(Unavailable)
+    }
+
+    /// Deletes everything that the fleet has stored, and keeps this node from putting it back.
+    pub(crate) fn purge(&self) -> Result<(), String> {
+        self.outage.forget_all();
+        self.shared.purge()
+    }
+
+    /// How many counters have usage that the store has yet to hear of.
+    pub(crate) fn unsettled(&self) -> usize {
+        self.outage.unsettled(self.clock.now())
+    }
+
+    /// What this node owes. `is_complete` adds all that it knows.
+    pub(crate) fn save(&self, is_complete: bool) -> SavedOutage {
+        self.outage.save(is_complete, self.shared.health().error.is_some(), self.clock.now())
+    }
+
+    pub(crate) fn restore(&self, saved: SavedOutage) {
+        self.outage.restore(saved, self.clock.now());
     }
 }

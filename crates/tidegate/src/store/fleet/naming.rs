@@ -80,6 +80,8 @@ impl Tag {
 }
 
 pub(crate) type LimitDigest = [u8; 8];
+/// This stands where a limit's digest does, in the name of a guard.
+const GUARDS: LimitDigest = [0; 8];
 /// No key's text goes to Redis, as it may be an API key.
 pub(crate) type KeyDigest = [u8; 16];
 
@@ -98,6 +100,34 @@ impl CounterId {
     pub(crate) fn new(limit: LimitDigest, key: KeyDigest, shard: usize, shards: usize) -> Self {
         let tag = (usize::from(key[0]) + shard * Tag::COUNT / shards) % Tag::COUNT;
         Self { limit, key, shard: shard as u8, tag: Tag(tag as u8) }
+    }
+
+    /// The counter that lets one operation of the backlog happen only once.
+    pub(crate) fn guard(tag: Tag, token: u128) -> Self {
+        Self { limit: GUARDS, key: token.to_be_bytes(), shard: 0, tag }
+    }
+
+    pub(crate) fn is_guard(&self) -> bool {
+        self.limit == GUARDS
+    }
+
+    /// The key that records what has been put back in this counter. No limit has that many shards.
+    pub(crate) fn restore_marker(self) -> Self {
+        Self { shard: self.shard | 128, ..self }
+    }
+
+    pub(crate) fn to_bytes(self) -> [u8; 26] {
+        let mut bytes = [0; 26];
+        bytes[..8].copy_from_slice(&self.limit);
+        bytes[8..24].copy_from_slice(&self.key);
+        [bytes[24], bytes[25]] = [self.shard, self.tag.0];
+        bytes
+    }
+
+    pub(crate) fn from_bytes(bytes: [u8; 26]) -> Self {
+        let (limit, key) =
+            (std::array::from_fn(|at| bytes[at]), std::array::from_fn(|at| bytes[8 + at]));
+        Self { limit, key, shard: bytes[24], tag: Tag(bytes[25]) }
     }
 
     /// A byte that is as good as random.

@@ -5,13 +5,15 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 use tidegate_core::{Adjustment, MAX_COUNT, Micros, Outcome, Rule, State};
 
-use super::CounterId;
+use super::{CounterId, ServerId};
 
 /// A counter, and the rule to apply to it.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Counter {
     pub(crate) id: CounterId,
     pub(crate) rule: Arc<Rule>,
+    /// Its limit is of an hour or longer, so an outage must not hand it out again.
+    pub(crate) is_long: bool,
 }
 
 /// One counter's part in a decision.
@@ -68,6 +70,42 @@ pub(crate) enum Action {
     Ask,
     /// Charges whether it fits or not.
     Force,
+    /// Forgets all that was used.
+    Clear,
+    /// Puts back the usage that was known before a loss, which is the operation's amount.
+    Restore(Loss),
+}
+
+impl Action {
+    /// Whether it is a request's own charge, which is made only if it fits.
+    pub(crate) fn is_charge(self) -> bool {
+        matches!(self, Self::Charge | Self::Shadow | Self::Lease(_))
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Loss {
+    /// When the usage was last seen, by the store's clock. Of several nodes' knowledge, the latest counts.
+    pub(crate) known_at: Micros,
+    /// How much of it the store still had.
+    pub(crate) survived: u64,
+    /// Names the newest charge among it.
+    pub(crate) receipt: Micros,
+}
+
+/// How much each counter of one decision took.
+pub(crate) fn amounts_taken(operations: &Operations, readings: &Readings) -> SmallVec<[u64; 2]> {
+    let both = || operations.iter().zip(readings);
+    let all_fit = both().all(|(operation, reading)| match operation.action {
+        Action::Ask | Action::Peek => false,
+        Action::Shadow => true,
+        _ => reading.fits,
+    });
+    let taken = |(operation, reading): (&Operation, &Reading)| {
+        let takes = operation.action.is_charge() || matches!(operation.action, Action::Force);
+        if takes && all_fit && reading.fits { operation.amount + reading.leased } else { 0 }
+    };
+    both().map(taken).collect()
 }
 
 /// How much more than its request a node would like. It gets the available divided by `divisor`, but
@@ -90,6 +128,9 @@ pub(crate) struct Reading {
     pub(crate) state: State,
     /// The store's time, or the counter's own if that clock has stepped back.
     pub(crate) now: Micros,
+    /// The store had no such counter, because it is new or has been lost.
+    pub(crate) was_absent: bool,
+    pub(crate) server: ServerId,
 }
 
 impl Reading {

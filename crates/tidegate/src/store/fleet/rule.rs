@@ -12,6 +12,8 @@ pub(crate) struct SharedRule {
     /// The rule of each shard. Most limits have one.
     pub(crate) shards: Vec<Arc<Rule>>,
     pub(crate) is_leased: bool,
+    /// See [`Counter::is_long`].
+    pub(crate) is_long: bool,
     /// Any request may spend a lease, so a request that may use the reserve takes none.
     pub(crate) has_reserve: bool,
     /// The limit has no key.
@@ -24,7 +26,7 @@ pub(crate) struct SharedRule {
 impl SharedRule {
     pub(super) fn shard(&self, key: KeyDigest, shard: usize) -> Counter {
         let id = CounterId::new(self.limit, key, shard, self.shards.len());
-        Counter { id, rule: self.shards[shard].clone() }
+        Counter { id, rule: self.shards[shard].clone(), is_long: self.is_long }
     }
 
     pub(crate) fn ids(&self, key: KeyDigest) -> impl Iterator<Item = CounterId> {
@@ -33,7 +35,11 @@ impl SharedRule {
 
     /// A counter that was charged earlier. `None` if there is no such shard.
     pub(crate) fn counter(&self, id: CounterId) -> Option<Counter> {
-        Some(Counter { id, rule: self.shards.get(usize::from(id.shard))?.clone() })
+        Some(Counter {
+            id,
+            rule: self.shards.get(usize::from(id.shard))?.clone(),
+            is_long: self.is_long,
+        })
     }
 
     /// Whether it cannot work unless this node remembers its counters.

@@ -4,7 +4,7 @@ use std::{pin::Pin, time::Duration};
 
 use tidegate_core::Micros;
 
-use super::{CounterId, Operations, Readings, Tag};
+use super::{Operations, Readings, Tag};
 use crate::meter::Distribution;
 
 pub(crate) type Reply<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
@@ -14,28 +14,51 @@ pub(crate) type Reply<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 pub(crate) struct Unavailable;
 
 /// Why counters were not decided.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Undecided {
-    /// They may or may not have been charged.
-    StoreError,
-    /// Nothing was charged. Their slot is migrating, or one is unreadable, so they have to be sent one by one.
+    /// Nothing was charged, because the store is down.
+    NotRun,
+    /// Nothing was charged, because the counter holds something that this version cannot read.
+    Unreadable,
+    /// Nothing was charged. They are in several slots, or their slot is migrating, or one is unreadable, so they
+    /// have to be sent one by one.
     Split,
+    Unanswered(Box<Unanswered>),
 }
+
+/// A call that was sent, and not answered in time.
+pub(crate) struct Unanswered {
+    pub(crate) operations: Operations,
+    pub(crate) server: ServerId,
+    /// It has to be polled, and wakes nobody.
+    pub(crate) fate: Reply<'static, Fate>,
+}
+
+/// What became of such a call.
+pub(crate) enum Fate {
+    Ran(Readings),
+    NotRun,
+    /// The connection closed first.
+    Unknown,
+}
+
+/// Tells one run of a server from another. A new one may have lost some of the counters, or all.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct ServerId(pub(crate) u64);
 
 /// Counters that every node of a fleet sees.
 pub(crate) trait SharedStore: Coordination + Send + Sync {
-    /// Charges all or none, and is never repeated. On a Cluster the counters must share a tag.
+    /// Charges all or none, and is never repeated. `waited` is how much of the timeout a caller has spent already.
     fn decide(
         &self,
         operations: Operations,
+        waited: Option<Duration>,
     ) -> Reply<'_, Result<(Operations, Readings), Undecided>>;
 
-    fn clear(&self, id: CounterId) -> Reply<'_, Result<(), Unavailable>>;
-
     /// Whether counters of different tags have to be charged apart.
-    fn is_cluster(&self) -> bool;
+    fn is_sharded(&self) -> bool;
 
-    fn is_up(&self, tag: Tag) -> bool;
+    /// `None` if the tag's counters cannot be reached.
+    fn server(&self, tag: Tag) -> Option<ServerId>;
 
     fn health(&self) -> Health;
 
@@ -74,6 +97,14 @@ pub(crate) enum StoredControls {
     },
 }
 
+pub(crate) struct Exchange {
+    /// For the next exchange.
+    pub(crate) cursor: u64,
+    /// Some messages were gone before they could be read.
+    pub(crate) has_gap: bool,
+    pub(crate) news: Vec<Vec<u8>>,
+}
+
 /// Each with its age.
 pub(crate) type Messages = Vec<(Micros, Vec<u8>)>;
 
@@ -83,6 +114,9 @@ pub(crate) trait Coordination {
 
     /// The last known number of live nodes.
     fn nodes(&self) -> u64;
+
+    /// Takes a number from before a restart, until the store gives one.
+    fn assume_nodes(&self, nodes: u64);
 
     /// Has `listener` called each time that number changes.
     fn on_nodes_changed(&self, listener: Box<dyn Fn() + Send + Sync>);
@@ -105,6 +139,10 @@ pub(crate) trait Coordination {
         number: u128,
         command: TicketCommand,
     ) -> Reply<'_, Result<Option<Vec<u8>>, Unavailable>>;
+
+    /// Takes the messages about counters that came after `cursor`, and then adds ours unless it is empty.
+    fn exchange_news(&self, cursor: u64, ours: Vec<u8>)
+    -> Reply<'_, Result<Exchange, Unavailable>>;
 
     fn send(&self, node: String, message: Vec<u8>) -> Reply<'_, Result<(), Unavailable>>;
 

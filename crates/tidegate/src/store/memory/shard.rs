@@ -3,7 +3,7 @@
 use std::mem::discriminant;
 
 use slab::Slab;
-use tidegate_core::{Adjustment, Ask, Micros, Outcome, Rule, State};
+use tidegate_core::{Adjustment, Adoption, Ask, Micros, Outcome, Rule, State};
 
 use super::{
     Fingerprint, Shared,
@@ -132,7 +132,7 @@ impl Shard {
         if slot.rule() == known.id {
             return state;
         }
-        adopted(shared, slot.rule(), &known.rule, state, self.now)
+        adopted(shared, slot.rule(), &known.rule, state, self.now).0
     }
 
     fn state_of(&self, slot: &Slot) -> State {
@@ -179,6 +179,10 @@ impl Shard {
         known: &KnownRule,
         saved: State,
     ) {
+        // What is there is replaced, so it must not be converted, or kept under its own rule.
+        if let Ok(at) = self.table.find(key) {
+            self.table.slot_mut(at).set_rule(known.id);
+        }
         // Making room for a slot renumbers the histories, so the slot comes first.
         if saved.heap_bytes() > 0 {
             self.visit(shared, key, known, |state, _| *state = State::Word(1));
@@ -234,7 +238,11 @@ impl Shard {
             };
             booked = state.heap_bytes();
             if slot.rule() != known.id {
-                state = adopted(shared, slot.rule(), &known.rule, state, self.now);
+                let adoption;
+                (state, adoption) = adopted(shared, slot.rule(), &known.rule, state, self.now);
+                if adoption == Adoption::Deferred {
+                    return act(&mut state, &mut 0);
+                }
                 slot.set_rule(known.id);
             }
         }
@@ -434,15 +442,21 @@ fn inspect<T>(
 
 /// Restates under `new` what was used under `old`.
 #[cold]
-fn adopted(shared: &Shared, old: RuleId, new: &Rule, mut state: State, now: Micros) -> State {
+fn adopted(
+    shared: &Shared,
+    old: RuleId,
+    new: &Rule,
+    mut state: State,
+    now: Micros,
+) -> (State, Adoption) {
     let rules = shared.rules.read();
     let old = rules.get(old);
     if discriminant(&old.terms()) == discriminant(&new.terms()) {
-        new.adopt(old, &mut state, now);
-        return state;
+        let adoption = new.adopt(old, &mut state, now);
+        return (state, adoption);
     }
     // Two algorithms have only the amount in common, so that is charged as if it were used now.
     let mut fresh = State::default();
     new.charge(&mut fresh, now, old.used(&state, now).min(new.capacity()), |_| false);
-    fresh
+    (fresh, Adoption::Converted)
 }

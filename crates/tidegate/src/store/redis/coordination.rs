@@ -3,26 +3,33 @@
 use std::{collections::HashMap, sync::atomic::Ordering::Relaxed};
 
 use redis::{Cmd, FromRedisValue, cmd};
-use tidegate_core::{Micros, SECOND};
+use tidegate_core::Micros;
+use tokio::time::Instant;
 
 use super::RedisStore;
 use crate::{
     clock::micros,
     key::digest,
     store::fleet::{
-        ControlChange, Coordination, Reply, StoredControls, Tag, TicketCommand, Unavailable,
+        ControlChange, Coordination, Exchange, Reply, StoredControls, Tag, TicketCommand,
+        Unavailable,
     },
 };
 
 /// What the script puts before each control.
 const END_BYTES: usize = 7;
 
-fn script(source: &str, key: &str) -> Cmd {
+const TICKETS: &str = concat!(include_str!("script/time.lua"), include_str!("script/tickets.lua"));
+const CONTROLS: &str =
+    concat!(include_str!("script/time.lua"), include_str!("script/controls.lua"));
+const NEWS: &str = concat!(include_str!("script/time.lua"), include_str!("script/news.lua"));
+
+pub(super) fn script(source: &str, key: &str) -> Cmd {
     cmd("EVAL").arg(source).arg(1).arg(key).take()
 }
 
 fn ticket_script(key: &str, verb: &str) -> Cmd {
-    script(include_str!("script/tickets.lua"), key).arg(verb).take()
+    script(TICKETS, key).arg(verb).take()
 }
 
 impl RedisStore {
@@ -41,11 +48,19 @@ impl RedisStore {
         redis::from_redis_value(answer).map_err(|_| Unavailable)
     }
 
-    /// By Redis's clock. Asking first also keeps a change from being sent to a server that is stalled, and
-    /// would make it later, after the operator was told that it had failed.
-    pub(super) async fn deadline(&self, tag: Tag) -> Result<Micros, Unavailable> {
-        let (seconds, rest): (u64, u64) = self.query(tag, cmd("TIME")).await?;
-        Ok(seconds * SECOND + rest + micros(self.context.settings.timeout))
+    /// What the clock of the tag's server should say.
+    pub(super) fn store_time(&self, tag: Tag) -> Micros {
+        let session = self.router.session(tag);
+        session.map_or_else(|| self.context.clock.now(), |session| session.time_at(Instant::now()))
+    }
+
+    /// Runs a script that begins with `time.lua`.
+    async fn query_timed<T: FromRedisValue>(
+        &self,
+        tag: Tag,
+        mut script: Cmd,
+    ) -> Result<T, Unavailable> {
+        self.query(tag, script.arg(self.store_time(tag)).take()).await
     }
 }
 
@@ -55,7 +70,11 @@ impl Coordination for RedisStore {
     }
 
     fn nodes(&self) -> u64 {
-        self.nodes.load(Relaxed)
+        self.nodes.load(Relaxed).max(1)
+    }
+
+    fn assume_nodes(&self, nodes: u64) {
+        self.nodes.fetch_max(nodes, Relaxed);
     }
 
     fn on_nodes_changed(&self, listener: Box<dyn Fn() + Send + Sync>) {
@@ -97,13 +116,15 @@ impl Coordination for RedisStore {
     ) -> Reply<'_, Result<[Vec<u8>; 2], Unavailable>> {
         Box::pin(async move {
             let (tag, version) = (Tag::default(), crate::random::number().to_string());
-            let mut command =
-                script(include_str!("script/controls.lua"), &self.key(tag, "controls"));
-            command.arg((self.context.clock.now(), &version, self.deadline(tag).await?, prunes));
+            // With a deadline, a server that is stalled does not make the change after the operator was told
+            // that it had failed.
+            let deadline = self.store_time(tag) + micros(self.context.settings.timeout);
+            let mut command = script(CONTROLS, &self.key(tag, "controls"));
+            command.arg((self.context.clock.now(), &version, deadline, prunes));
             for (id, record) in changes {
                 command.arg(id).arg(record.unwrap_or_default());
             }
-            let before: Option<Vec<u8>> = self.query(tag, command).await?;
+            let before: Option<Vec<u8>> = self.query_timed(tag, command).await?;
             Ok([before.ok_or(Unavailable)?, version.into_bytes()])
         })
     }
@@ -128,20 +149,35 @@ impl Coordination for RedisStore {
                 TicketCommand::Swap { old, new, life } => {
                     let command =
                         ticket_script(&key, "swap").arg(&old).arg(new).arg(life / 1_000).take();
-                    let is_swapped: bool = self.query(tag, command).await?;
+                    let is_swapped: bool = self.query_timed(tag, command).await?;
                     Ok(is_swapped.then_some(old))
                 }
             }
         })
     }
 
+    fn exchange_news(
+        &self,
+        cursor: u64,
+        ours: Vec<u8>,
+    ) -> Reply<'_, Result<Exchange, Unavailable>> {
+        Box::pin(async move {
+            let command =
+                script(NEWS, &self.key(Tag::default(), "news")).arg(cursor).arg(ours).take();
+            let (cursor, has_gap, news) = self.query_timed(Tag::default(), command).await?;
+            Ok(Exchange { cursor, has_gap, news })
+        })
+    }
+
     fn send(&self, node: String, message: Vec<u8>) -> Reply<'_, Result<(), Unavailable>> {
         let inbox = self.key(Tag::default(), &format!("inbox:{node}"));
-        Box::pin(self.query(Tag::default(), ticket_script(&inbox, "post").arg(message).take()))
+        Box::pin(
+            self.query_timed(Tag::default(), ticket_script(&inbox, "post").arg(message).take()),
+        )
     }
 
     fn receive(&self) -> Reply<'_, Result<Vec<(Micros, Vec<u8>)>, Unavailable>> {
         let inbox = self.key(Tag::default(), &format!("inbox:{}", self.node_id));
-        Box::pin(self.query(Tag::default(), ticket_script(&inbox, "collect")))
+        Box::pin(self.query_timed(Tag::default(), ticket_script(&inbox, "collect")))
     }
 }

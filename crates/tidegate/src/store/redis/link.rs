@@ -7,58 +7,31 @@ use std::{collections::VecDeque, pin::pin, sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use parking_lot::Mutex;
-use redis::{Cmd, Value, cmd};
+use redis::{Cmd, Value};
 use tokio::{
     sync::{Notify, oneshot},
-    time::{Instant, sleep, sleep_until},
+    time::{Instant, sleep, sleep_until, timeout},
 };
 
 use super::{
     Context,
-    batch::{Batch, Session},
+    batch::{Batch, Destination},
     dial::{Connection, ConnectionError},
+    session::Session,
     settings::Address,
-    wire::{self, Answer},
+    waiting::{Reply, Route, Waiting},
 };
-use crate::store::fleet::{Operations, Readings, Tag};
+use crate::store::fleet::{Operations, Tag};
 
-const MAX_FLIGHTS: usize = 2;
+const MAX_BATCHES: usize = 2;
 /// A second batch leaves when this many are waiting, or when the first is a long time coming back.
-const WORTH_A_SECOND_FLIGHT: usize = 64;
-const LONG_FLIGHT: Duration = Duration::from_millis(1);
+const WORTH_A_SECOND_BATCH: usize = 64;
+const SLOW_BATCH: Duration = Duration::from_millis(1);
 /// About a third of a second of Redis's time. More than this is treated as a store error.
 const MAX_WAITING: usize = 65_536;
 const REDIAL_EVERY: Duration = Duration::from_millis(200);
-
-/// How a decision is to travel.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Route {
-    /// With others of this tag, or with any others if `None`.
-    Shared(Option<Tag>),
-    /// In a call of its own, as during a slot's migration.
-    Alone,
-    /// Alone, to the node that is importing its slot.
-    Asking,
-}
-
-/// Why a decision came back undecided.
-#[derive(Clone, Debug)]
-pub(super) enum Redirect {
-    /// One of its counters holds something that the script cannot read. Neither this nor any of the
-    /// rest was charged.
-    Unreadable,
-    Again,
-    Moved(Address),
-    Ask(Address),
-    Migrating,
-}
-
-pub(super) struct Waiting {
-    pub(super) operations: Operations,
-    pub(super) route: Route,
-    /// Dropping it says that the decision may or may not have run, so it is never sent again.
-    pub(super) reply: oneshot::Sender<(Operations, Result<Readings, Redirect>)>,
-}
+/// How long a connection that was given up stays open for the answers that it still owes.
+const AWAIT_LATE_ANSWERS: Duration = Duration::from_secs(600);
 
 pub(super) struct Command {
     pub(super) command: Cmd,
@@ -73,21 +46,34 @@ pub(super) struct Queue {
     pub(super) commands: Vec<Command>,
     /// The breaker. While it is open, callers are answered at once.
     error: Option<ConnectionError>,
+    /// `None` until it has connected, and while the breaker is open.
+    session: Option<Arc<Session>>,
 }
 
 pub(super) struct Link {
     pub(super) address: Address,
+    /// A tag that the server was last said to hold.
+    pub(super) tag: Mutex<Tag>,
     queue: Mutex<Queue>,
     wake: Notify,
 }
 
 impl Link {
     pub(super) fn new(address: Address) -> Arc<Self> {
-        Arc::new(Self { address, queue: Mutex::default(), wake: Notify::new() })
+        Arc::new(Self {
+            address,
+            tag: Mutex::default(),
+            queue: Mutex::default(),
+            wake: Notify::new(),
+        })
     }
 
     pub(super) fn error(&self) -> Option<ConnectionError> {
         self.queue.lock().error.clone()
+    }
+
+    pub(super) fn session(&self) -> Option<Arc<Session>> {
+        self.queue.lock().session.clone()
     }
 
     /// Queues the decision before it returns, so decisions reach Redis in the order they were made.
@@ -95,14 +81,17 @@ impl Link {
         &self,
         operations: Operations,
         route: Route,
-    ) -> oneshot::Receiver<(Operations, Result<Readings, Redirect>)> {
+        deadline: Option<Instant>,
+    ) -> oneshot::Receiver<(Operations, Reply)> {
         let (reply, receiver) = oneshot::channel();
-        self.enqueue(|queue| queue.decisions.push_back(Waiting { operations, route, reply }));
+        self.enqueue(|queue| {
+            queue.decisions.push_back(Waiting { operations, route, deadline, reply })
+        });
         receiver
     }
 
     /// The outer error is the link's, and the inner one Redis's answer.
-    pub(super) async fn send_errand(
+    pub(super) async fn send_command(
         &self,
         command: Cmd,
         is_asking: bool,
@@ -117,7 +106,7 @@ impl Link {
     }
 
     pub(super) async fn run_command(&self, command: Cmd) -> Result<Value, ConnectionError> {
-        self.send_errand(command, false)
+        self.send_command(command, false)
             .await?
             .map_err(|error| ConnectionError::from(error).at(&self.address))
     }
@@ -151,8 +140,13 @@ impl Link {
             let started = Instant::now();
             let error = match self.connect(&context).await {
                 Ok((connection, session)) => {
-                    self.queue.lock().error = None;
-                    self.serve(connection, &session, &context).await
+                    let session = Arc::new(session);
+                    {
+                        let mut queue = self.queue.lock();
+                        (queue.error, queue.session) = (None, Some(session.clone()));
+                    }
+                    let to = Destination { link: self.clone(), session, context: context.clone() };
+                    self.serve(connection, to.into()).await
                 }
                 Err(error) => Some(error),
             };
@@ -172,20 +166,8 @@ impl Link {
         let mut connecting = pin!(async {
             let mut connection =
                 context.dialler.dial(&self.address, &context.settings.login).await?;
-            connection.ask::<String>(&load_script()).await??;
-            // A call with no decisions tells the time, and fails on a replica or a full server.
-            let (session, sent) = (Session::default(), Instant::now());
-            let probe = wire::encode([].into_iter(), "", &session.timing(context, sent));
-            let answer: Vec<u8> = connection.ask(&probe).await??;
-            if sent.elapsed() > context.settings.timeout {
-                return Err(ConnectionError::passing("it answers more slowly than the timeout"));
-            }
-            session.set_time(
-                Answer::new(&answer)
-                    .ok_or(ConnectionError::passing("its answer made no sense"))?
-                    .now,
-                sent,
-            );
+            let tag = *self.tag.lock();
+            let session = Session::start(&mut connection, tag, context).await?;
             Ok((connection, session))
         });
         loop {
@@ -196,6 +178,7 @@ impl Link {
                     let mut queue = self.queue.lock();
                     if !std::mem::take(&mut queue.decisions).is_empty() {
                         queue.commands.clear();
+                        queue.session = None;
                         queue.error = Some(ConnectionError::passing("it is slow to connect").at(&self.address));
                     }
                 }
@@ -207,22 +190,23 @@ impl Link {
     async fn serve(
         &self,
         mut connection: Connection,
-        session: &Session,
-        context: &Context,
+        to: Arc<Destination>,
     ) -> Option<ConnectionError> {
         let mut batches = FuturesUnordered::new();
-        let (mut overdue, mut is_overdue) = (pin!(sleep(LONG_FLIGHT)), false);
+        let (mut overdue, mut is_overdue) = (pin!(sleep(SLOW_BATCH)), false);
         let error = loop {
-            while batches.len() < MAX_FLIGHTS {
+            while batches.len() < MAX_BATCHES {
                 let mut queue = self.queue.lock();
                 let may_leave = batches.is_empty()
                     || is_overdue
-                    || queue.decisions.len() >= WORTH_A_SECOND_FLIGHT;
-                let Some(batch) = may_leave.then(|| Batch::fill(&mut queue)).flatten() else {
+                    || queue.decisions.len() >= WORTH_A_SECOND_BATCH;
+                let Some(batch) =
+                    may_leave.then(|| Batch::fill(&mut queue, to.session.server)).flatten()
+                else {
                     break;
                 };
-                batches.push(batch.send(connection.commands.clone(), self, session, context));
-                overdue.as_mut().reset(Instant::now() + LONG_FLIGHT);
+                batches.push(batch.send(connection.commands.clone(), to.clone()));
+                overdue.as_mut().reset(Instant::now() + SLOW_BATCH);
                 is_overdue = false;
             }
             // Answers that have arrived are read before any timer is looked at. So a pause in this
@@ -236,32 +220,25 @@ impl Link {
                         break Some(error);
                     }
                 }
-                () = self.wake.notified(), if batches.is_empty() || is_overdue && batches.len() < MAX_FLIGHTS => {}
+                () = self.wake.notified(), if batches.is_empty() || is_overdue && batches.len() < MAX_BATCHES => {}
                 () = &mut overdue, if !batches.is_empty() && !is_overdue => is_overdue = true,
             }
         };
-        // A batch that is still in the air may yet be charged, so it is waited for until its own
-        // deadline. And some may have been answered just before the connection closed.
-        let mut landing = pin!(batches.for_each(async |_| ()));
         if error.is_some() {
-            tokio::select! {
-                () = &mut landing => return error,
-                () = &mut connection.traffic => {}
-            }
+            // An answer that comes late still says what was charged. The connection ends when it owes none.
+            to.context.runtime.spawn(timeout(AWAIT_LATE_ANSWERS, connection.traffic));
+        } else {
+            drop(connection);
         }
-        drop(connection);
-        landing.await;
+        // Some may have been answered just before the connection closed.
+        batches.for_each(async |_| ()).await;
         error
     }
 }
 
-pub(super) fn load_script() -> Cmd {
-    cmd("SCRIPT").arg("LOAD").arg(wire::SOURCE).take()
-}
-
 /// Waits for `timeout`, in two parts, so that however long this process is paused, some of the wait
 /// is left when it runs again.
-pub(super) async fn silence(timeout: Duration) {
+async fn silence(timeout: Duration) {
     sleep(timeout - timeout / 8).await;
     sleep(timeout / 8).await;
 }

@@ -10,10 +10,12 @@ mod dial;
 mod discover;
 mod link;
 mod router;
+mod session;
 mod settings;
 #[cfg(test)]
 mod tests;
 mod upkeep;
+mod waiting;
 mod wire;
 
 use std::{
@@ -33,7 +35,7 @@ use tokio::{
 };
 
 use super::fleet::{
-    CounterId, Fleet, Health, Operations, Readings, Reply, SharedStore, Tag, Unavailable, Undecided,
+    Fleet, Health, Operations, Readings, Reply, ServerId, SharedStore, Tag, Undecided,
 };
 use crate::{Clock, meter::Timings};
 use dial::Dialler;
@@ -63,7 +65,7 @@ pub(crate) struct RedisStore {
     context: Arc<Context>,
     router: Router,
     node_id: String,
-    /// The last known count of live nodes.
+    /// The last known count of live nodes, or 0 if none is known.
     nodes: AtomicU64,
     nodes_listener: OnceLock<Box<dyn Fn() + Send + Sync>>,
     /// It is taken when the node leaves the fleet.
@@ -112,7 +114,7 @@ impl RedisStore {
             router: Router::new(context.clone()),
             context,
             node_id: format!("{:016x}", crate::random::number()),
-            nodes: 1.into(),
+            nodes: 0.into(),
             nodes_listener: OnceLock::new(),
             thread: Mutex::default(),
         });
@@ -160,25 +162,17 @@ impl SharedStore for RedisStore {
     fn decide(
         &self,
         operations: Operations,
+        waited: Option<Duration>,
     ) -> Reply<'_, Result<(Operations, Readings), Undecided>> {
-        Box::pin(self.router.decide(operations))
+        Box::pin(self.router.decide(operations, waited))
     }
 
-    fn clear(&self, id: CounterId) -> Reply<'_, Result<(), Unavailable>> {
-        Box::pin(async move {
-            let mut name = String::new();
-            id.write_name(&self.context.settings.prefix, &mut name);
-            self.deadline(id.tag).await?;
-            self.query(id.tag, redis::cmd("UNLINK").arg(name).take()).await
-        })
+    fn is_sharded(&self) -> bool {
+        self.router.is_sharded()
     }
 
-    fn is_cluster(&self) -> bool {
-        self.router.is_cluster()
-    }
-
-    fn is_up(&self, tag: Tag) -> bool {
-        self.router.is_up(tag)
+    fn server(&self, tag: Tag) -> Option<ServerId> {
+        Some(self.router.session(tag)?.server)
     }
 
     fn health(&self) -> Health {

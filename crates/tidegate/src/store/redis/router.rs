@@ -1,20 +1,28 @@
 //! Sends each decision to the server that holds its counters, and follows redirections.
 
-use std::sync::Arc;
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use arc_swap::ArcSwap;
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use tokio::task::AbortHandle;
+use tokio::{task::AbortHandle, time::Instant};
 
 use super::{
     Context,
     dial::ConnectionError,
     discover::Layout,
-    link::{Link, Redirect, Route},
+    link::Link,
+    session::Session,
     settings::Address,
+    waiting::{Redirect, Reply, Route},
 };
-use crate::store::fleet::{Operations, Readings, Tag, Undecided};
+use crate::store::fleet::{Fate, Operations, Readings, Tag, Unanswered, Undecided};
 
 /// More than a migration and a lost script together need.
 const MAX_ATTEMPTS: usize = 8;
@@ -36,17 +44,24 @@ type Links = HashMap<Address, (Arc<Link>, AbortHandle)>;
 pub(super) struct Router {
     context: Arc<Context>,
     routes: ArcSwap<Routes>,
+    /// One address stands for several shards, so a call's keys have to share a slot though it is no Cluster.
+    has_hidden_shards: AtomicBool,
     /// `None` once the node has left the fleet.
     links: Mutex<Option<Links>>,
 }
 
 impl Router {
     pub(super) fn new(context: Arc<Context>) -> Self {
-        Self { context, routes: ArcSwap::default(), links: Some(HashMap::default()).into() }
+        Self {
+            context,
+            routes: ArcSwap::default(),
+            has_hidden_shards: false.into(),
+            links: Some(HashMap::default()).into(),
+        }
     }
 
-    pub(super) fn is_cluster(&self) -> bool {
-        self.routes.load().is_cluster
+    pub(super) fn is_sharded(&self) -> bool {
+        self.routes.load().is_cluster || self.has_hidden_shards.load(Relaxed)
     }
 
     pub(super) fn owner(&self, tag: Tag) -> Option<Arc<Link>> {
@@ -61,8 +76,9 @@ impl Router {
         owners
     }
 
-    pub(super) fn is_up(&self, tag: Tag) -> bool {
-        self.owner(tag).is_some_and(|link| link.error().is_none())
+    /// `None` if the tag's server cannot be reached.
+    pub(super) fn session(&self, tag: Tag) -> Option<Arc<Session>> {
+        self.owner(tag)?.session()
     }
 
     /// Why some counters cannot be reached, if any cannot.
@@ -97,11 +113,14 @@ impl Router {
     pub(super) fn install(&self, layout: Result<Layout, ConnectionError>) {
         let routes = match layout {
             // Redirections have taught us more than a server that would not show its slots.
-            Ok(layout) if self.is_cluster() && !layout.is_cluster => return,
+            Ok(layout) if self.routes.load().is_cluster && !layout.is_cluster => return,
             Ok(Layout { owners, is_cluster }) => {
-                let owners = std::array::from_fn(|tag| {
+                let owners: [Option<_>; Tag::COUNT] = std::array::from_fn(|tag| {
                     owners[tag].as_ref().map(|address| self.link_to(address))
                 });
+                for (tag, link) in Tag::all().zip(&owners) {
+                    link.iter().for_each(|link: &Arc<Link>| *link.tag.lock() = tag);
+                }
                 Routes { owners, is_cluster, lost: None }
             }
             Err(error) => Routes { lost: Some(error), ..Routes::clone(&self.routes.load()) },
@@ -135,6 +154,7 @@ impl Router {
     }
 
     fn reroute(&self, tag: Tag, link: &Arc<Link>) {
+        *link.tag.lock() = tag;
         self.routes.rcu(|routes| {
             let mut routes = Routes { is_cluster: true, ..Routes::clone(routes) };
             routes.owners[tag.index()] = Some(link.clone());
@@ -153,7 +173,7 @@ impl Router {
         })?;
         let mut is_asking = false;
         for _ in 1..MAX_ATTEMPTS {
-            let error = match link.send_errand(command.clone(), is_asking).await? {
+            let error = match link.send_command(command.clone(), is_asking).await? {
                 Ok(answer) => return Ok(answer),
                 Err(error) => error,
             };
@@ -173,18 +193,45 @@ impl Router {
     pub(super) async fn decide(
         &self,
         mut operations: Operations,
+        waited: Option<Duration>,
     ) -> Result<(Operations, Readings), Undecided> {
         let tag = operations.first().map(|first| first.counter.id.tag).unwrap_or_default();
-        let mut link = self.owner(tag).ok_or(Undecided::StoreError)?;
-        let mut route = Route::Shared(self.is_cluster().then_some(tag));
+        let mut link = self.owner(tag).ok_or(Undecided::NotRun)?;
+        let mut route = Route::Shared(self.is_sharded().then_some(tag));
+        let deadline = waited
+            .map(|waited| Instant::now() + self.context.settings.timeout.saturating_sub(waited));
         for _ in 0..MAX_ATTEMPTS {
-            let answer;
-            (operations, answer) =
-                link.decide(operations, route).await.map_err(|_| Undecided::StoreError)?;
+            if route == Route::Shared(Some(tag))
+                && operations.iter().any(|one| one.counter.id.tag != tag)
+            {
+                return Err(Undecided::Split);
+            }
+            let reply;
+            (operations, reply) =
+                link.decide(operations, route, deadline).await.map_err(|_| Undecided::NotRun)?;
+            let answer = match reply {
+                Reply::InTime(answer) => answer,
+                Reply::Overdue(server, late) => {
+                    let fate = async move {
+                        late.await
+                            .map_or(Fate::Unknown, |answer| answer.map_or(Fate::NotRun, Fate::Ran))
+                    };
+                    return Err(Undecided::Unanswered(Box::new(Unanswered {
+                        operations,
+                        server,
+                        fate: Box::pin(fate),
+                    })));
+                }
+            };
             match answer {
                 Ok(readings) => return Ok((operations, readings)),
                 Err(Redirect::Unreadable) if operations.len() > 1 => return Err(Undecided::Split),
-                Err(Redirect::Unreadable) => break,
+                Err(Redirect::Unreadable) => return Err(Undecided::Unreadable),
+                Err(Redirect::Failed) => break,
+                Err(Redirect::CrossSlot) => {
+                    self.has_hidden_shards.store(true, Relaxed);
+                    route = Route::Shared(Some(tag));
+                }
                 Err(Redirect::Again) => {}
                 Err(Redirect::Moved(address)) => {
                     (link, route) = (self.link_to(&address), Route::Shared(Some(tag)));
@@ -200,6 +247,6 @@ impl Router {
                 Err(Redirect::Migrating) => route = Route::Alone,
             }
         }
-        Err(Undecided::StoreError)
+        Err(Undecided::NotRun)
     }
 }

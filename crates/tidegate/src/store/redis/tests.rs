@@ -9,7 +9,7 @@ use proptest::{
 };
 use smallvec::smallvec;
 use tidegate_core::{
-    Adjustment, Algorithm, Ask, MAX_COUNT, MAX_PERIOD, Micros, Outcome, Quota, Rule, SECOND, State,
+    Adjustment, Algorithm, MAX_COUNT, MAX_PERIOD, Micros, Outcome, Quota, Rule, SECOND,
 };
 use tidegate_testkit::{Flavour, Redis};
 
@@ -17,7 +17,8 @@ use super::*;
 use crate::{
     Engine, ManualClock, Request, TimeZone,
     key::digest,
-    store::fleet::{Action, Counter, CounterId, Operation, Tag},
+    simulation::counters::Counters,
+    store::fleet::{Action, Counter, CounterId, Loss, Operation, Tag},
 };
 
 /// 2027-01-01T00:00:00Z
@@ -98,70 +99,61 @@ fn assert_lua_equals_the_core(flavour: Flavour, cases: u32) {
         redis.run::<()>("FLUSHALL");
         let clock = ManualClock::new(at(START));
         let store = RedisStore::start(settings(&redis), (&clock).into()).unwrap();
-        let (mut state, mut in_force, mut charges) = (State::default(), 0, Vec::new());
+        let (mut model, mut in_force, mut charges) = (Counters::default(), 0, Vec::new());
         for (gap, steps) in calls {
             clock.advance(Duration::from_micros(period * gap / 1_000 + gap % 2));
             let now = store.context.clock.now();
             let (mut expected, mut sent) = (Vec::new(), Vec::new());
             for (choice, cost, jitter) in steps {
-                if choice == 0 {
-                    rules[1 - in_force].adopt(&rules[in_force], &mut state, now);
-                    in_force = 1 - in_force;
-                }
+                in_force ^= usize::from(choice == 0);
                 let rule = &rules[in_force];
                 let mut amount = rule.capacity() * cost / 1_000 + jitter;
                 let keep = if choice == 6 { rule.capacity() / 3 } else { 0 };
-                let counter = Counter {
-                    id: CounterId::new(digest(b"limit"), digest(b"key"), 0, 1),
-                    rule: rule.clone(),
-                };
-                let adjustment = if choice == 5 {
+                let id = CounterId::new(digest(b"limit"), digest(b"key"), 0, 1);
+                let counter = Counter { id, rule: rule.clone(), is_long: false };
+                let operation = if choice == 5 {
                     let ceiling = if jitter == 0 { MAX_COUNT } else { rule.capacity() * jitter };
-                    Some(Adjustment::Force { amount, ceiling })
+                    Operation::adjusting(counter, Adjustment::Force { amount, ceiling })
                 } else if (1..4).contains(&choice) && !charges.is_empty() {
                     let (charged, receipt, turn) = charges.remove(cost as usize % charges.len());
                     amount = charged - charged * jitter / 3;
-                    Some(if choice == 3 {
-                        Adjustment::Withdraw { amount, receipt, turn }
+                    let withdrawal = Adjustment::Withdraw { amount, receipt, turn };
+                    let refund = if choice == 3 {
+                        withdrawal
                     } else {
                         Adjustment::Refund { amount, receipt }
-                    })
+                    };
+                    Operation::adjusting(counter, refund)
                 } else {
-                    None
-                };
-                let operation = if let Some(adjustment) = adjustment {
-                    rule.adjust(&mut state, now, adjustment, |_| true);
-                    expected.push(rule.outcome(&state, now, None));
-                    Operation::adjusting(counter, adjustment)
-                } else {
+                    let receipt = rule.window_end(now).unwrap_or(now - jitter * (period / 4));
                     let action = match choice {
                         4 => Action::Ask,
                         7 => Action::Peek,
+                        8 if jitter == 0 => Action::Clear,
+                        9 if amount < MAX_COUNT / 64 => Action::Restore(Loss {
+                            known_at: now - jitter * (period / 4),
+                            survived: jitter,
+                            receipt,
+                        }),
                         _ => Action::Charge,
                     };
-                    let charge = matches!(action, Action::Charge);
-                    let outcome =
-                        rule.decide(&mut state, now, Ask { cost: amount, keep, charge }, |_| true);
-                    if outcome.fits() && charge && amount > 0 {
-                        charges.push((
-                            amount,
-                            outcome.receipt(now),
-                            (now + outcome.delay()).min(tidegate_core::MAX_TIME),
-                        ));
-                    }
-                    expected.push(outcome);
+                    let amount = if matches!(action, Action::Clear) { 0 } else { amount };
                     Operation { counter, amount, keep, action }
                 };
-                sent.push(store.decide(smallvec![operation]));
+                let reading =
+                    model.decide(&smallvec![operation.clone()], now, ServerId::default()).remove(0);
+                let outcome = reading.outcome(&operation);
+                if outcome.fits() && operation.action.is_charge() && amount > 0 {
+                    let turn = (now + outcome.delay()).min(tidegate_core::MAX_TIME);
+                    charges.push((amount, outcome.receipt(now), turn));
+                }
+                expected.push((figures(outcome), reading.was_absent));
+                sent.push(store.decide(smallvec![operation], None));
             }
             for (answer, expected) in pollster::block_on(join_all(sent)).into_iter().zip(expected) {
-                let (operations, readings) = answer.unwrap();
-                prop_assert_eq!(
-                    figures(readings[0].outcome(&operations[0])),
-                    figures(expected),
-                    "{:?}",
-                    operations
-                );
+                let (operations, readings) = answer.ok().unwrap();
+                let outcome = figures(readings[0].outcome(&operations[0]));
+                prop_assert_eq!((outcome, readings[0].was_absent), expected, "{:?}", operations);
             }
         }
         store.leave(Box::pin(async {}));

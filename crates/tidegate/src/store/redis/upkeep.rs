@@ -5,9 +5,12 @@ use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 use futures_util::future::join_all;
 use redis::cmd;
 
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
-use super::{RedisStore, dial::ConnectionError, discover::Discovery};
+use super::{
+    RedisStore, coordination::script, dial::ConnectionError, discover::Discovery,
+    session::told_time,
+};
 use crate::store::fleet::{Coordination, Tag};
 
 const HEARTBEAT_EVERY: Duration = Duration::from_secs(1);
@@ -43,7 +46,7 @@ impl RedisStore {
 
     /// Runs for as long as it is polled.
     pub(super) async fn keep_up(&self, discovery: Discovery<'_>) {
-        tokio::join!(self.follow_layout(discovery), self.count_nodes());
+        tokio::join!(self.follow_layout(discovery), self.count_nodes(), self.follow_clocks());
     }
 
     async fn follow_layout(&self, mut discovery: Discovery<'_>) {
@@ -86,8 +89,25 @@ impl RedisStore {
         }
     }
 
+    /// Where scripts cannot tell the time, this keeps the node's estimate from drifting. It also finds a server
+    /// that has failed while no decision went to it.
+    async fn follow_clocks(&self) {
+        loop {
+            sleep(HEARTBEAT_EVERY).await;
+            let ask = async |link: std::sync::Arc<super::link::Link>| {
+                let (session, asked) = (link.session()?, Instant::now());
+                let answer = link.send_command(cmd("TIME"), false).await.ok()?;
+                let told = told_time(answer.and_then(|time| Ok(redis::from_redis_value(time)?)))?;
+                session.set_time(told, asked);
+                Some(())
+            };
+            join_all(self.router.owners().into_iter().map(ask)).await;
+        }
+    }
+
     async fn count_nodes(&self) {
-        let mut unsettled_beats = 0u32;
+        // A count that was remembered from before a restart stands until the others have had time to sign in.
+        let mut unsettled_beats = BEATS_TO_SETTLE;
         loop {
             sleep(HEARTBEAT_EVERY).await;
             let Ok((count, had_lapsed)) = self.heartbeat(NODE_LIFE_MILLIS).await else {
@@ -110,13 +130,9 @@ impl RedisStore {
     /// How many nodes are alive, and whether this one had not been counted.
     pub(super) async fn heartbeat(&self, life_millis: u64) -> Result<(u64, bool), ConnectionError> {
         let tag = Tag::default();
-        let mut command = cmd("EVAL");
-        command
-            .arg(include_str!("script/heartbeat.lua"))
-            .arg(1)
-            .arg(self.key(tag, "nodes"))
-            .arg(&self.node_id)
-            .arg(life_millis);
+        let source = concat!(include_str!("script/time.lua"), include_str!("script/heartbeat.lua"));
+        let mut command = script(source, &self.key(tag, "nodes"));
+        command.arg(&self.node_id).arg(life_millis).arg(self.store_time(tag));
         redis::from_redis_value(self.router.run_command(tag, command).await?)
             .map_err(ConnectionError::passing)
     }

@@ -10,7 +10,9 @@ use redis::{Cmd, Script};
 use smallvec::SmallVec;
 use tidegate_core::{MAX_COUNT, MAX_TIME, Micros, Rule, SECOND, State, Terms};
 
-use crate::store::fleet::{Action, Operation, Operations, Reading, Readings};
+use crate::store::fleet::{
+    Action, CounterId, Loss, Operation, Operations, Reading, Readings, ServerId,
+};
 
 pub(super) const SOURCE: &str = concat!(
     include_str!("script/numbers.lua"),
@@ -18,6 +20,7 @@ pub(super) const SOURCE: &str = concat!(
     include_str!("script/windows.lua"),
     include_str!("script/log.lua"),
     include_str!("script/short.lua"),
+    include_str!("script/restore.lua"),
     include_str!("script/decide.lua"),
 );
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
@@ -48,10 +51,13 @@ pub(super) fn encode<'a>(
     for operations in decisions {
         for (nth, Operation { counter, amount, keep, action }) in operations.iter().enumerate() {
             // Lua counts from 1.
-            let key = *key_positions.entry(counter.id).or_insert_with(|| {
-                keys.push(counter.id);
-                keys.len() as u16
-            });
+            let mut position_of = |id: CounterId| {
+                *key_positions.entry(id).or_insert_with(|| {
+                    keys.push(id);
+                    keys.len() as u16
+                })
+            };
+            let key = position_of(counter.id);
             let rule = *rule_positions.entry(Arc::as_ptr(&counter.rule)).or_insert_with(|| {
                 rules.push(&*counter.rule);
                 rules.len() as u16
@@ -67,6 +73,16 @@ pub(super) fn encode<'a>(
                 Action::Force => (5, &[]),
                 Action::Peek => (6, &[]),
                 Action::Withdraw { receipt, turn } => (7, &[*receipt, (*turn).min(MAX_TIME)]),
+                Action::Clear => (8, &[]),
+                Action::Restore(Loss { known_at, survived, receipt }) => (
+                    9,
+                    &[
+                        position_of(counter.id.restore_marker()).into(),
+                        *known_at,
+                        *survived,
+                        *receipt,
+                    ],
+                ),
             };
             body.extend([u8::from(nth + 1 < operations.len()), code]);
             body.extend(key.to_be_bytes().into_iter().chain(rule.to_be_bytes()));
@@ -77,10 +93,11 @@ pub(super) fn encode<'a>(
     }
 
     // A key outlives its meaning by a second, or on a virtual clock, by longer than any test takes.
-    let (time, spare_life) =
-        if timing.is_virtual { (timing.expected.max(1), 3_600 * SECOND) } else { (0, SECOND) };
-    let mut head = Vec::with_capacity(23 + 36 * rules.len());
-    put(&mut head, &[time, timing.deadline.unwrap_or(0), spare_life]);
+    let spare_life = if timing.is_virtual { 3_600 * SECOND } else { SECOND };
+    let mut head = Vec::with_capacity(24 + 36 * rules.len());
+    put(&mut head, &[timing.expected]);
+    head.push(timing.is_virtual.into());
+    put(&mut head, &[timing.deadline.unwrap_or(0), spare_life]);
     head.extend((rules.len() as u16).to_be_bytes());
     rules.into_iter().for_each(|rule| put_rule(&mut head, rule, timing.expected));
 
@@ -123,12 +140,13 @@ fn put_rule(head: &mut Vec<u8>, rule: &Rule, expected: Micros) {
 /// The script's answer, read one decision at a time.
 pub(super) struct Answer<'a> {
     pub(super) now: Micros,
+    server: ServerId,
     rest: &'a [u8],
 }
 
 impl<'a> Answer<'a> {
-    pub(super) fn new(bytes: &'a [u8]) -> Option<Self> {
-        let mut answer = Self { now: 0, rest: bytes };
+    pub(super) fn new(bytes: &'a [u8], server: ServerId) -> Option<Self> {
+        let mut answer = Self { now: 0, server, rest: bytes };
         answer.now = answer.number()?.min(MAX_TIME);
         Some(answer)
     }
@@ -159,25 +177,13 @@ impl<'a> Answer<'a> {
     }
 
     fn reading(&mut self, rule: &Rule) -> Option<Reading> {
+        let was_absent = self.rest.first() == Some(&4);
+        self.rest = &self.rest[usize::from(was_absent)..];
         let [verdict] = self.bytes()?;
         let leased = if verdict == 2 { self.number()? } else { 0 };
         let (state, written_at) = match self.bytes()? {
             [0] => (State::default(), 0),
-            _ if self.bytes()? == *b"b" => {
-                let (at, missing) =
-                    (self.number()?.min(MAX_TIME), (self.number()?, self.number()?));
-                let (_tokens, micros, _burst) = (self.number()?, self.number()?, self.number()?);
-                // After a refund it may still be under an older rule, whose parts mean something else.
-                let Terms::Bucket { micros: ours, .. } = rule.terms() else { return None };
-                let parts = match micros == ours {
-                    true => missing.1,
-                    false => (u128::from(missing.1) * u128::from(ours))
-                        .checked_div(micros.into())?
-                        .try_into()
-                        .ok()?,
-                };
-                (rule.bucket_state(at, (missing.0, parts))?, at)
-            }
+            _ if self.bytes()? == *b"b" => self.bucket(rule)?,
             _ => {
                 let (entries, _total) = (u16::from_be_bytes(self.bytes()?), self.number()?);
                 let hits = (0..entries).map(|_| Some((self.number()?, self.number()?)));
@@ -189,6 +195,24 @@ impl<'a> Answer<'a> {
                 )
             }
         };
-        Some(Reading { fits: verdict > 0, leased, state, now: self.now.max(written_at) })
+        let now = self.now.max(written_at);
+        Some(Reading { fits: verdict > 0, leased, state, now, was_absent, server: self.server })
+    }
+
+    /// A bucket in the terms of `rule`, whichever rule it is stored under, and when it was written.
+    fn bucket(&mut self, rule: &Rule) -> Option<(State, Micros)> {
+        let (at, missing) = (self.number()?.min(MAX_TIME), (self.number()?, self.number()?));
+        let (tokens, micros, burst) = (self.number()?, self.number()?, self.number()?);
+        let Terms::Bucket { tokens: our_tokens, micros: our_micros, .. } = rule.terms() else {
+            return None;
+        };
+        if (tokens, micros, burst) == (our_tokens, our_micros, rule.capacity()) {
+            return Some((rule.bucket_state(at, missing)?, at));
+        }
+        let stored =
+            Rule::from_terms(Terms::Bucket { tokens, micros, burst, ceiling: (burst, 0) })?;
+        let mut state = stored.bucket_state(at, missing)?;
+        rule.adopt(&stored, &mut state, self.now.max(at));
+        Some((state, at))
     }
 }

@@ -16,31 +16,19 @@ local function less(whole, parts, other_whole, other_parts, per_token)
   return whole, parts
 end
 
-local function at_most(whole, parts, most_whole, most_parts)
-  if whole > most_whole or whole == most_whole and parts > most_parts then
-    return most_whole, most_parts
-  end
-  return whole, parts
-end
-
--- Restates what is missing under a new rule: use is capped at the new burst, debt is kept as far as
--- the new queue allows, and parts round against the caller.
-local function adopt(rule, whole, parts, old_micros, old_burst)
+-- Restates what is missing under a new rule. Parts round against the caller.
+local function convert(rule, whole, parts, old_micros)
   local converted, inexact = multiply_divide(parts, rule.micros, old_micros)
   converted = converted + (inexact > 0 and 1 or 0)
   if converted == rule.micros then
-    converted = 0
-    whole = whole + 1
+    return whole + 1, 0
   end
-  if whole >= old_burst then
-    whole = min(old_burst, rule.burst) + whole - old_burst
-    return at_most(whole, converted, rule.ceiling, rule.ceiling_parts)
-  end
-  return at_most(whole, converted, rule.burst, 0)
+  return whole, converted
 end
 
 -- What is missing now, the time to write with it, and when the stored bucket will be full: nil if
--- there is none, and false if it had to be converted.
+-- there is none, and false if it had to be converted. A bucket that has used more than a slower rule
+-- holds is not converted, and then the fifth result is its own rule.
 local function bucket_now(rule, value)
   if not value then
     return 0, 0, now
@@ -70,8 +58,12 @@ local function bucket_now(rule, value)
   if tokens == rule.tokens and micros == rule.micros and burst == rule.burst then
     return whole, parts, at, full_at
   end
-  whole, parts = adopt(rule, whole, parts, micros, burst)
-  return whole, parts, at, false
+  local new_whole, new_parts = convert(rule, whole, parts, micros)
+  local is_over = new_whole > rule.ceiling or new_whole == rule.ceiling and new_parts > rule.ceiling_parts
+  if is_over and tokens / micros > rule.tokens / rule.micros then
+    return whole, parts, at, full_at, { tokens = tokens, micros = micros, burst = burst, step = rule.step }
+  end
+  return new_whole, new_parts, at, false
 end
 
 -- A bucket is kept to the end of the step of time in which it will be full, so that most charges find
@@ -85,7 +77,7 @@ local function bucket_value(rule, was_full_at, at, whole, parts)
 end
 
 function bucket.take(rule, value, cost, keep, lease)
-  local whole, parts, at, full_at = bucket_now(rule, value)
+  local whole, parts, at, full_at, own_rule = bucket_now(rule, value)
   if not whole then
     return
   end
@@ -94,6 +86,9 @@ function bucket.take(rule, value, cost, keep, lease)
     value, life = bucket_value(rule, nil, at, whole, parts)
   end
   local room = rule.ceiling - whole - (parts > rule.ceiling_parts and 1 or 0)
+  if own_rule then
+    rule, room, full_at = own_rule, 0, nil
+  end
   local fits
   fits, cost = admit(cost, keep, room, parts > 0 and whole + 1 or whole)
   if not fits or cost == 0 then
@@ -107,7 +102,10 @@ end
 -- A refund may come from before a reload, so it is made under the stored rule and converts nothing. With a
 -- `turn`, nothing is given back if the bucket is still in debt then, as a later turn has been booked.
 function bucket.refund(rule, value, amount, charged_at, turn)
-  if value and #value == 44 then
+  if not value then
+    return false
+  end
+  if #value == 44 then
     local _, _, _, _, _, tokens, micros, burst = unpack_from(BUCKET_VALUE, value)
     if tokens ~= rule.tokens or micros ~= rule.micros or burst ~= rule.burst then
       rule = { tokens = tokens, micros = micros, burst = burst, step = rule.step }

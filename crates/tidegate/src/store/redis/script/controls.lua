@@ -1,17 +1,17 @@
-#!lua
+
 -- Sets or removes some of the operators' controls. It returns the version before, or nil if it came too late.
 -- KEYS[1] is a hash of controls by id, each after the microsecond at which it ends. Its field "" holds a
 -- version that is new with every change.
--- ARGV is the time, the new version, a deadline by Redis's clock, and 1 to drop the controls that have ended.
+-- ARGV is the node's time, the new version, a deadline by Redis's clock, and 1 to drop the controls that have ended.
 -- Then for each control come its id, the control or "" to remove it, and its end.
 
-local key, now, clock = KEYS[1], tonumber(ARGV[1]), redis.call("TIME")
-if clock[1] * 1000000 + clock[2] > tonumber(ARGV[3]) then
+local key, node_now = KEYS[1], tonumber(ARGV[1])
+if now > tonumber(ARGV[3]) then
   return nil
 end
 
-local last = now
-for nth = 5, #ARGV, 3 do
+local last = node_now
+for nth = 5, #ARGV - 1, 3 do
   local ends = tonumber(ARGV[nth + 2])
   if ARGV[nth + 1] == "" then
     redis.call("HDEL", key, ARGV[nth])
@@ -23,7 +23,7 @@ end
 
 local fields = ARGV[4] == "1" and redis.call("HGETALL", key) or {}
 for nth = 1, #fields, 2 do
-  if fields[nth] ~= "" and struct.unpack(">I7", fields[nth + 1]) <= now then
+  if fields[nth] ~= "" and struct.unpack(">I7", fields[nth + 1]) <= node_now then
     redis.call("HDEL", key, fields[nth])
   end
 end
@@ -32,6 +32,6 @@ local before = redis.call("HGET", key, "") or ""
 redis.call("HSET", key, "", ARGV[2])
 -- Its life is never shortened. A node that slept through a lifting would take the missing hash for a loss,
 -- and put the control back.
-local life = math.max(redis.call("PTTL", key), math.floor((last - now) / 1000) + 60000)
+local life = math.max(redis.call("PTTL", key), math.floor((last - node_now) / 1000) + 60000)
 redis.call("PEXPIRE", key, string.format("%d", life))
 return before

@@ -2,7 +2,7 @@
 -- One call makes many decisions in order. A decision charges all its counters or none. Each string
 -- key is read once and written once, however many decisions it is in.
 --
--- ARGV[1] is the time (0 for Redis's own), the deadline, the spare life of a key, and the rules.
+-- ARGV[1] is the time and whether it is virtual, the deadline, the spare life of a key, and the rules.
 -- ARGV[2] is the decisions. `wire.rs` writes both, and reads the answer.
 
 local answer = { pack(">I7", now) }
@@ -34,11 +34,13 @@ for nth = 1, rule_count do
   end
 end
 
-local CHARGE, SHADOW, LEASE, REFUND, ASK, FORCE, PEEK, WITHDRAW = 0, 1, 2, 3, 4, 5, 6, 7
+local CHARGE, SHADOW, LEASE, REFUND, ASK, FORCE, PEEK, WITHDRAW, CLEAR, RESTORE = 0, 1, 2, 3, 4, 5, 6, 7, 8, 9
 local REFUSED, FITS, FITS_WITH_LEASE, UNREADABLE, ABSENT = "\0", "\1", "\2", "\3", "\0"
+-- This comes before the verdict of a counter that did not exist.
+local WAS_ABSENT = "\4"
 
 local values = #KEYS > 0 and call("MGET", unpack(KEYS))
-local lives, logs, peeked = {}, {}, {}
+local lives, logs = {}, {}
 -- About the counters of the decision at hand. Reused, as making tables is much of a call's time.
 local keys, rules_of, costs, keeps, fits, charged, charged_lives, leased = {}, {}, {}, {}, {}, {}, {}, {}
 
@@ -50,7 +52,19 @@ local function read_log(rule, key)
   return logs[key]
 end
 
-local decisions, length = ARGV[2], 1
+-- Leaves a counter in place with nothing used, because nodes take a missing one for lost and put it back.
+local function clear(rule, key)
+  local life = call("PTTL", KEYS[key]) * 1000
+  if not rule.algorithm and life ~= -2000 then
+    log.empty(rule, KEYS[key])
+    logs[key] = nil
+  elseif rule.algorithm and (values[key] or life ~= -2000) then
+    values[key] = rule.algorithm == bucket and bucket_value(rule, nil, now, 0, 0) or hits_value(0, "")
+    lives[key] = max(life, lives[key] or 0)
+  end
+end
+
+local decisions, length, real_now = ARGV[2], 1, now
 cursor = 1
 local last_byte = #decisions
 while cursor <= last_byte do
@@ -68,6 +82,23 @@ while cursor <= last_byte do
       receipt, turn, cursor = unpack_from(">I7I7", decisions, cursor)
     elseif action == FORCE then
       keep = -keep
+    elseif action == CLEAR then
+      clear(rule, key)
+    elseif action == RESTORE then
+      local marker, known_at, survived, stamp
+      marker, known_at, survived, stamp, cursor = unpack_from(">I7I7I7I7", decisions, cursor)
+      cost, stamp, values[marker] = restoration(values[marker], cost, known_at, survived, stamp)
+      lives[marker], keep = MARKER_LIFE, -2 ^ 52
+      if cost < 0 then
+        cost, receipt = -cost, stamp
+      elseif cost > 0 and rule.period then
+        -- Sliding hits go back at their own time, so that they stop counting when they would have.
+        now, logs[key] = min(now, stamp), nil
+      end
+    end
+    -- A refund follows a guard that lets it happen only once.
+    if receipt and not all_fit then
+      cost = 0
     end
 
     local algorithm = rule.algorithm
@@ -90,14 +121,12 @@ while cursor <= last_byte do
     end
     if life and action ~= PEEK then
       values[key], lives[key] = value, life
-    elseif life then
-      -- The answer is the value as converted to this rule, and the stored one stays as it is.
-      peeked[count + 1] = value
     end
     if if_charged and action == CHARGE and more == 0 and count == 0 then
       -- A lone counter that fits has no others to wait for.
+      answer[length + 1], answer[length + 2] = values[key] and FITS or WAS_ABSENT .. FITS, if_charged
       values[key], lives[key] = if_charged, life_if_charged == AS_IT_IS and lives[key] or life_if_charged
-      answer[length + 1], answer[length + 2], length = FITS, if_charged, length + 2
+      length = length + 2
       break
     end
     count = count + 1
@@ -113,8 +142,10 @@ while cursor <= last_byte do
   end
   for nth = 1, count do
     local key, rule, fit = keys[nth], rules_of[nth], fits[nth]
-    local verdict, value = fit and FITS or REFUSED, peeked[nth] or values[key]
+    local verdict, value = fit and FITS or REFUSED, values[key]
+    local was_absent = not value
     if not rule.algorithm then
+      was_absent = logs[key].is_absent
       if all_fit and fit and costs[nth] > 0 then
         log.charge(rule, KEYS[key], logs[key], costs[nth])
       end
@@ -129,11 +160,11 @@ while cursor <= last_byte do
         verdict = FITS_WITH_LEASE .. pack(">I7", leased[nth])
       end
     end
-    answer[length + 1], answer[length + 2] = verdict, value or ABSENT
+    answer[length + 1], answer[length + 2] = was_absent and WAS_ABSENT .. verdict or verdict, value or ABSENT
     length = length + 2
   end
-  if next(peeked) then
-    peeked = {}
+  if now ~= real_now then
+    now, logs = real_now, {}
   end
 end
 

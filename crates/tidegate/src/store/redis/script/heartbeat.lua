@@ -1,11 +1,10 @@
-#!lua
+
 -- Marks a node as alive, and counts those that are.
 -- KEYS[1] is a sorted set of node ids by the millisecond at which each lapses.
 -- ARGV is the node's id, and for how many milliseconds it counts: 0 to leave.
 -- Returns the count, and 1 if this node was not among them before.
 
-local time = redis.call("TIME")
-local now = time[1] * 1000 + math.floor(time[2] / 1000)
+now = math.floor(now / 1000)
 redis.call("ZREMRANGEBYSCORE", KEYS[1], "-inf", now)
 if ARGV[2] == "0" then
   redis.call("ZREM", KEYS[1], ARGV[1])

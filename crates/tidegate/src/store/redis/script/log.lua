@@ -38,7 +38,7 @@ end
 function log.read(rule, key)
   local length = call("LLEN", key)
   if length == 0 then
-    return { used = 0, time = now, expired = 0 }
+    return { used = 0, time = now, expired = 0, is_absent = true }
   end
   local newest = log_entry(key, length - 1)
   local time = max(now, newest.at)
@@ -73,6 +73,14 @@ function log.charge(rule, key, seen, cost)
     call("PEXPIRE", key, time_to_live(seen.time - now + rule.period))
   end
   seen.oldest, seen.newest, seen.used, seen.expired = oldest or newest, newest, seen.used + cost, 0
+  seen.is_absent = false
+end
+
+-- Redis keeps no empty list, and nodes take a missing key for a lost one. So one entry stays, with no hits.
+function log.empty(rule, key)
+  call("DEL", key)
+  call("RPUSH", key, pack(LOG_VALUE, FORMAT, LOG_ENTRY, 0, 0, 0))
+  call("PEXPIRE", key, time_to_live(rule.period))
 end
 
 function log.refund(rule, key, amount, charged_at)
@@ -95,7 +103,9 @@ function log.refund(rule, key, amount, charged_at)
       rewritten[#rewritten + 1] = pack(LOG_VALUE, FORMAT, LOG_ENTRY, at, hits, (running - amount) % WRAP)
     end
   end
-  if entry.index == 0 then
+  if entry.index == 0 and #rewritten == 0 then
+    log.empty(rule, key)
+  elseif entry.index == 0 then
     call("DEL", key)
   else
     call("LTRIM", key, "0", entry.index - 1)

@@ -10,7 +10,7 @@ local pack, unpack_from, sub = struct.pack, struct.unpack, string.sub
 local call, KEYS = redis.call, KEYS
 
 local FORMAT = 1
-local BUCKET, HITS, LOG_ENTRY = 98, 104, 108 -- "b", "h", "l"
+local BUCKET, HITS, LOG_ENTRY, RESTORED = 98, 104, 108, 114 -- "b", "h", "l", "r"
 
 -- The quotient and remainder of a * b / c, for a < 2^53 and b, c < 2^49. A quotient above 2^53 is
 -- only approximate.
@@ -31,10 +31,11 @@ local function multiply_divide(a, b, c)
   return (a - low) / c * b + quotient, remainder
 end
 
-local now, deadline, spare_life, rule_count, rules_start = unpack_from(">I7I7I7I2", ARGV[1])
-if now == 0 then
-  local time = call("TIME")
-  now = time[1] * 1000000 + time[2]
+-- `now` comes as the node's estimate of Redis's time, which stands if a service refuses TIME in scripts.
+local now, is_virtual, deadline, spare_life, rule_count, rules_start = unpack_from(">I7BI7I7I2", ARGV[1])
+if is_virtual == 0 then
+  local time = redis.pcall("TIME")
+  now = time[1] and time[1] * 1000000 + time[2] or now
 end
 
 -- In place of a life: the key's time to live already covers it. Setting one doubles a write's cost.

@@ -1,4 +1,4 @@
-#!lua
+
 -- What tickets need beyond plain commands. ARGV[1] says which.
 
 local key, verb = KEYS[1], ARGV[1]
@@ -7,9 +7,6 @@ local key, verb = KEYS[1], ARGV[1]
 if verb == "swap" then
   return redis.call("GET", key) == ARGV[2] and redis.call("SET", key, ARGV[3], "PX", ARGV[4]) and 1 or 0
 end
-
-local time = redis.call("TIME")
-local now = time[1] * 1000000 + time[2]
 
 -- Leaves the message ARGV[2] in a node's inbox. That of a node that has gone does not last.
 if verb == "post" then

@@ -1,0 +1,284 @@
+//! What the store last said of each counter that would matter in an outage, and whether it has lost that since.
+
+use std::{cmp::Ordering, sync::Arc};
+
+use tidegate_core::{Micros, Rule, SECOND, State};
+
+use super::table::{ENTRIES_PER_SHARD, Shard, Table};
+use crate::store::fleet::{Action, Counter, CounterId, Loss, Operation, Reading, ServerId, Tag};
+
+/// A counter is news each time its usage passes into another of this many parts of its limit.
+const STEPS: u64 = 40;
+/// A counter that was reset or refunded is remembered this long, to outweigh other nodes' older knowledge.
+const KEEP_IDLE: Micros = 60 * SECOND;
+/// Word of a loss can come this much later than the first low reading.
+const LATE_WORD: Micros = 2 * SECOND;
+/// A history that takes more memory is kept as one entry, which only makes its hits count for longer.
+const LARGEST_STATE: usize = 400;
+
+/// The most that other nodes can have spent of a counter without announcing it.
+pub(super) fn unannounced(rule: &Rule) -> u64 {
+    step(rule) - 1
+}
+
+fn step(rule: &Rule) -> u64 {
+    (rule.capacity() / STEPS).max(1)
+}
+
+/// How a counter stood at one moment, as this node or another saw it.
+pub(super) struct Sighting {
+    /// By the store's clock.
+    pub(super) time: Micros,
+    pub(super) server: ServerId,
+    pub(super) used: u64,
+    /// Without the charge of the call that saw it.
+    pub(super) used_before: u64,
+    pub(super) was_absent: bool,
+    pub(super) is_clear: bool,
+}
+
+impl Sighting {
+    pub(super) fn of(operation: &Operation, reading: &Reading, taken: u64) -> Self {
+        let used = operation.counter.rule.used(&reading.state, reading.now);
+        Self {
+            time: reading.now,
+            server: reading.server,
+            used,
+            used_before: used.saturating_sub(taken),
+            was_absent: reading.was_absent,
+            is_clear: matches!(operation.action, Action::Clear),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Known {
+    pub(super) rule: Arc<Rule>,
+    pub(super) is_long: bool,
+    pub(super) state: State,
+    /// The store's time for the state, and ours when we asked.
+    pub(super) store_time: Micros,
+    pub(super) asked: Micros,
+    pub(super) server: ServerId,
+    /// Set when usage has just fallen. That is usually a refund, but it may turn out to have been a loss.
+    pub(super) before_fall: Option<Box<BeforeFall>>,
+}
+
+#[derive(Clone)]
+pub(super) struct BeforeFall {
+    state: State,
+    store_time: Micros,
+    fell_at: Micros,
+}
+
+impl Known {
+    pub(super) fn counter(&self, id: CounterId) -> Counter {
+        Counter { id, rule: self.rule.clone(), is_long: self.is_long }
+    }
+
+    pub(super) fn time_in_store(&self, now: Micros) -> Micros {
+        (self.store_time + now.saturating_sub(self.asked)).min(tidegate_core::MAX_TIME)
+    }
+
+    fn used_at(&self, time: Micros) -> u64 {
+        self.rule.used(&self.state, time.max(self.store_time))
+    }
+
+    pub(super) fn is_exhausted(&self, now: Micros) -> bool {
+        !self.rule.fits(&self.state, self.time_in_store(now), 1)
+    }
+
+    /// The operation that puts back what the sighting shows to be lost, if anything is.
+    fn restore(&self, id: CounterId, sighting: &Sighting) -> Option<Operation> {
+        let is_other_server = sighting.server != self.server && sighting.time >= self.store_time;
+        if sighting.is_clear || !is_other_server && !sighting.was_absent {
+            return None;
+        }
+        let (mut state, mut known_at) = (&self.state, self.store_time);
+        if !is_other_server && known_at >= sighting.time {
+            let before = self.before_fall.as_ref()?;
+            if before.store_time >= sighting.time || before.fell_at > sighting.time + LATE_WORD {
+                return None;
+            }
+            (state, known_at) = (&before.state, before.store_time);
+        }
+        let amount = self.rule.used(state, sighting.time);
+        if amount == 0 && !(is_other_server && sighting.time < known_at + 10 * KEEP_IDLE) {
+            return None;
+        }
+        let survived = if sighting.was_absent { 0 } else { sighting.used_before };
+        let loss = Loss { known_at, survived, receipt: self.rule.receipt(state, sighting.time) };
+        Some(Operation {
+            counter: self.counter(id),
+            amount,
+            keep: 0,
+            action: Action::Restore(loss),
+        })
+    }
+
+    fn update(&mut self, state: State, sighting: &Sighting, asked: Micros) {
+        let has_fallen = sighting.used < self.used_at(sighting.time);
+        let state = std::mem::replace(&mut self.state, state);
+        if sighting.is_clear {
+            self.before_fall = None;
+        } else if has_fallen {
+            let before = BeforeFall { state, store_time: self.store_time, fell_at: sighting.time };
+            self.before_fall = Some(Box::new(before));
+        }
+        (self.store_time, self.asked, self.server) = (sighting.time, asked, sighting.server);
+    }
+}
+
+#[derive(Default)]
+pub(in crate::store::fleet) struct Knowledge {
+    pub(super) table: Table<Known>,
+}
+
+impl Knowledge {
+    pub(in crate::store::fleet) fn is_empty(&self) -> bool {
+        self.table.len() == 0
+    }
+
+    pub(super) fn get(&self, id: &CounterId) -> Option<Known> {
+        self.table.read(id, Known::clone)
+    }
+
+    /// What [`learn`](Self::learn) would find lost.
+    pub(super) fn loss(&self, id: &CounterId, sighting: &Sighting) -> Option<Operation> {
+        self.table.read(id, |known| known.restore(*id, sighting))?
+    }
+
+    /// Takes in a reading of our own. Returns what puts back a loss, and whether other nodes should hear of it.
+    pub(super) fn learn(
+        &self,
+        counter: &Counter,
+        state: &State,
+        sighting: &Sighting,
+        asked: Micros,
+    ) -> (Option<Operation>, bool) {
+        let Counter { id, rule, is_long } = counter;
+        let is_worth_keeping = sighting.is_clear
+            || sighting.used > 0 && (*is_long || sighting.used >= rule.most_at_once());
+        if !is_worth_keeping && self.is_empty() {
+            return (None, false);
+        }
+        let state = || {
+            if state.heap_bytes() <= LARGEST_STATE {
+                return state.clone();
+            }
+            State::from_hits([(rule.receipt(state, sighting.time), sighting.used)].into_iter())
+        };
+        self.table.with(id, |shard| {
+            let Some(known) = shard.get_mut(id) else {
+                if is_worth_keeping {
+                    let (store_time, server) = (sighting.time, sighting.server);
+                    let (rule, is_long, state) = (rule.clone(), *is_long, state());
+                    let known = Known {
+                        rule,
+                        is_long,
+                        state,
+                        store_time,
+                        asked,
+                        server,
+                        before_fall: None,
+                    };
+                    insert(shard, *id, known, asked);
+                }
+                return (
+                    None,
+                    sighting.is_clear || *is_long && sighting.used != sighting.used_before,
+                );
+            };
+            let (restore, used) = (known.restore(*id, sighting), known.used_at(sighting.time));
+            let has_crossed = sighting.used.div_ceil(step(rule)) != used.div_ceil(step(rule));
+            let is_born = sighting.was_absent && sighting.used > 0;
+            // Two answers can be taken in out of order. Of two charges at one moment, the greater count is the later.
+            let is_overtaken = match sighting.time.cmp(&known.store_time) {
+                Ordering::Less => asked <= known.asked,
+                Ordering::Equal => {
+                    restore.is_none()
+                        && sighting.used_before < sighting.used
+                        && sighting.used < used
+                }
+                Ordering::Greater => false,
+            };
+            if !is_overtaken {
+                known.update(state(), sighting, asked);
+                if !Arc::ptr_eq(&known.rule, rule) {
+                    (known.rule, known.is_long, known.before_fall) = (rule.clone(), *is_long, None);
+                }
+            }
+            (restore, sighting.is_clear || *is_long && (has_crossed || is_born))
+        })
+    }
+
+    /// Takes in another node's reading, if this node knows the counter. Returns what puts back a loss.
+    pub(super) fn hear(
+        &self,
+        id: &CounterId,
+        sighting: &Sighting,
+        now: Micros,
+    ) -> Option<Operation> {
+        self.table.with(id, |shard| {
+            let known = shard.get_mut(id)?;
+            let (restore, used) = (known.restore(*id, sighting), known.used_at(sighting.time));
+            let is_newer = sighting.time > known.store_time
+                || sighting.time == known.store_time && (sighting.is_clear || sighting.used > used);
+            if is_newer {
+                let (mut state, missing) = match sighting.used.checked_sub(used) {
+                    Some(more) if known.state.heap_bytes() < LARGEST_STATE / 2 => {
+                        (known.state.clone(), more)
+                    }
+                    _ => (State::default(), sighting.used),
+                };
+                known.rule.charge(&mut state, sighting.time, missing, |_| true);
+                let asked = (known.asked + (sighting.time - known.store_time)).min(now);
+                known.update(state, sighting, asked);
+            }
+            restore
+        })
+    }
+
+    /// The counters that were last read from another server than the one that now holds their tag.
+    pub(in crate::store::fleet) fn left_behind(
+        &self,
+        server: impl Fn(Tag) -> Option<ServerId>,
+    ) -> Vec<Counter> {
+        let mut counters = Vec::new();
+        self.table.for_each(|id, known| {
+            if server(id.tag).is_some_and(|server| server != known.server) {
+                counters.push(known.counter(*id));
+            }
+        });
+        counters
+    }
+
+    /// Forgets the counters of one shard that have long been idle.
+    pub(in crate::store::fleet) fn sweep(&self, shard: usize, now: Micros) {
+        self.table.with_nth(shard, |shard| {
+            shard.retain(|_, known| {
+                if now > known.asked + LATE_WORD {
+                    known.before_fall = None;
+                }
+                now < known.asked + KEEP_IDLE || known.used_at(known.time_in_store(now)) > 0
+            });
+        });
+    }
+}
+
+/// A full shard drops the quarter that matters least, which is the counters with the least of their limit used.
+pub(super) fn insert(shard: &mut Shard<Known>, id: CounterId, known: Known, now: Micros) {
+    if shard.len() >= ENTRIES_PER_SHARD {
+        let worth = |known: &Known| {
+            let share = known.used_at(known.time_in_store(now)).saturating_mul(STEPS)
+                / known.rule.capacity().max(1);
+            (share.min(STEPS), known.is_long, known.asked)
+        };
+        let mut all: Vec<_> = shard.iter().map(|(id, known)| (worth(known), *id)).collect();
+        all.select_nth_unstable_by_key(ENTRIES_PER_SHARD / 4, |(worth, _)| *worth);
+        for (_, id) in &all[..ENTRIES_PER_SHARD / 4] {
+            shard.remove(id);
+        }
+    }
+    shard.insert(id, known);
+}

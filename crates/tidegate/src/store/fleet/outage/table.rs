@@ -1,0 +1,78 @@
+//! A bounded map by counter, in shards that lock apart.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+
+use crate::store::fleet::CounterId;
+
+pub(super) const SHARDS: usize = 64;
+/// Whoever adds an entry checks this. It makes 262,144 in all.
+pub(super) const ENTRIES_PER_SHARD: usize = 4_096;
+
+pub(super) type Shard<T> = HashMap<CounterId, T>;
+
+pub(super) struct Table<T> {
+    shards: Box<[Mutex<Shard<T>>]>,
+    /// Lets a healthy decision see that there is nothing here without taking a lock.
+    len: AtomicUsize,
+}
+
+impl<T> Default for Table<T> {
+    fn default() -> Self {
+        Self { shards: (0..SHARDS).map(|_| Mutex::default()).collect(), len: 0.into() }
+    }
+}
+
+impl<T> Table<T> {
+    pub(super) fn len(&self) -> usize {
+        self.len.load(Relaxed)
+    }
+
+    /// Runs `act` on the shard that has this counter, or would have it.
+    #[inline]
+    pub(super) fn with<R>(&self, id: &CounterId, act: impl FnOnce(&mut Shard<T>) -> R) -> R {
+        self.with_nth(usize::from(id.spread()), act)
+    }
+
+    #[inline]
+    pub(super) fn with_nth<R>(&self, nth: usize, act: impl FnOnce(&mut Shard<T>) -> R) -> R {
+        let mut shard = self.shards[nth % SHARDS].lock();
+        let before = shard.len();
+        let result = act(&mut shard);
+        if shard.len() != before {
+            self.len.fetch_add(shard.len().wrapping_sub(before), Relaxed);
+        }
+        result
+    }
+
+    #[inline]
+    pub(super) fn read<R>(&self, id: &CounterId, look: impl FnOnce(&T) -> R) -> Option<R> {
+        if self.len() == 0 {
+            return None;
+        }
+        self.with(id, |shard| shard.get(id).map(look))
+    }
+
+    pub(super) fn retain(&self, mut keeps: impl FnMut(&CounterId, &mut T) -> bool) {
+        if self.len() == 0 {
+            return;
+        }
+        for nth in 0..SHARDS {
+            self.with_nth(nth, |shard| {
+                shard.retain(&mut keeps);
+                if shard.is_empty() {
+                    shard.shrink_to_fit();
+                }
+            });
+        }
+    }
+
+    pub(super) fn for_each(&self, mut visit: impl FnMut(&CounterId, &T)) {
+        self.retain(|id, entry| {
+            visit(id, entry);
+            true
+        });
+    }
+}
