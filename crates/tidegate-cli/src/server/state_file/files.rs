@@ -42,6 +42,11 @@ pub(super) fn label_of(path: &Path) -> PathBuf {
     path.with_added_extension("label")
 }
 
+/// Where a file is written before it is renamed into place.
+fn draft_of(file: &Path) -> PathBuf {
+    file.with_added_extension("new")
+}
+
 pub(super) fn list(folder: &Path) -> io::Result<Vec<PathBuf>> {
     folder.read_dir()?.map(|entry| Ok(entry?.path())).collect()
 }
@@ -116,7 +121,7 @@ pub(super) fn replace(
     file: &Path,
     write: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>,
 ) -> io::Result<()> {
-    let draft = file.with_added_extension("new");
+    let draft = draft_of(file);
     let mut out = BufWriter::new(create_private(&draft)?);
     let written = write(&mut out).and_then(|()| out.into_inner()?.sync_all());
     if written.is_err() {
@@ -153,10 +158,12 @@ pub(super) fn remove(file: &Path) -> io::Result<bool> {
     Ok(if_found(fs::remove_file(file))?.is_some())
 }
 
-/// The lock's file stays, since two servers could otherwise hold two locks of one name.
+/// Deletes a state, with any draft that a crash has left. The lock's file stays, since two
+/// servers could otherwise hold two locks of one name.
 pub(super) fn remove_all(path: &Path) -> io::Result<()> {
     for file in [path, &base_of(path), &label_of(path)] {
         remove(file)?;
+        remove(&draft_of(file))?;
     }
     remove_journals_before(path, u64::MAX)
 }

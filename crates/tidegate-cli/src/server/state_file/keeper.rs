@@ -27,6 +27,8 @@ use crate::{log_throttle::LogThrottle, monitor::Monitor};
 const FLUSH_EVERY: Duration = Duration::from_millis(250);
 /// How often the journal is put on the disk, and the folder is searched for servers that have stopped.
 const UPKEEP_EVERY: Duration = Duration::from_millis(500);
+/// After a failure, the next snapshot waits no longer than this for `--state-interval`.
+const RETRY_EVERY: Duration = Duration::from_secs(2);
 const COMPLAIN_EVERY: Duration = Duration::from_secs(10);
 /// A large state is saved less often, so that saving takes at most one part in so many of a core.
 const DUTY: u32 = 50;
@@ -35,7 +37,7 @@ const MAX_JOURNAL_BYTES: u64 = 16 << 20;
 /// How many servers of one file can be draining at once.
 const MAX_DRAINING: u64 = 64;
 
-/// Not the time that has passed, which a slow disk would stretch.
+/// The CPU time of this thread. The time that has passed would not do, since a slow disk stretches it.
 fn thread_cpu() -> Duration {
     nix::time::clock_gettime(nix::time::ClockId::CLOCK_THREAD_CPUTIME_ID)
         .map(Into::into)
@@ -50,10 +52,17 @@ struct Saver {
     monitor: Arc<Monitor>,
     journal: Arc<JournalFile>,
     every: Duration,
-    next_save: Instant,
-    /// Until a save works again, nothing is merged and no new journal is begun.
+    /// It is `None` while journals from before a crash are waiting for a snapshot to cover them.
+    saved_at: Option<Instant>,
+    /// The pause after the last snapshot that keeps to [`DUTY`].
+    rest: Duration,
+    /// Something has gone wrong since the last snapshot. Nothing is merged until the next one.
     is_failing: bool,
+    /// No new journal is begun while snapshots fail, since nothing would delete the old ones.
+    has_snapshot_failed: bool,
+    /// The last snapshot had no counters.
     was_empty: bool,
+    /// The journal's position when it was last put on the disk.
     committed: (u64, u64),
     complaints: LogThrottle,
 }
@@ -61,13 +70,16 @@ struct Saver {
 impl Saver {
     fn save(&mut self) -> io::Result<()> {
         let (start, is_empty) = (thread_cpu(), self.engine.memory_usage().keys == 0);
-        if !self.is_failing {
+        if !self.has_snapshot_failed {
             // A snapshot mends whatever is wrong with the journal, so such an error does not stop it.
             let _ = self.journal.rotate();
         }
         let written = files::write(&self.claim.path, &self.engine, self.journal.position().0);
-        (self.is_failing, self.was_empty) = (written.is_err(), is_empty && written.is_ok());
-        self.next_save = Instant::now() + self.every.max(thread_cpu().saturating_sub(start) * DUTY);
+        self.has_snapshot_failed = written.is_err();
+        self.is_failing = written.is_err();
+        self.was_empty = is_empty && written.is_ok();
+        self.saved_at = Some(Instant::now());
+        self.rest = thread_cpu().saturating_sub(start) * DUTY;
         written
     }
 
@@ -81,7 +93,8 @@ impl Saver {
         }
         let has_nothing =
             || self.was_empty && journal_bytes == 0 && self.engine.memory_usage().keys == 0;
-        Instant::now() >= self.next_save && !has_nothing()
+        let every = if self.is_failing { self.every.min(RETRY_EVERY) } else { self.every };
+        self.saved_at.is_none_or(|at| at.elapsed() >= every.max(self.rest)) && !has_nothing()
     }
 
     fn update_label(&mut self) -> io::Result<()> {
@@ -233,6 +246,7 @@ impl Keeper {
     ) -> io::Result<Self> {
         let is_copy = file.is_copy();
         let StateFile { claim, label, folder_lock, .. } = file;
+        let has_old_journals = !files::journals(&claim.path)?.is_empty();
         let journal = Arc::new(JournalFile::start(&claim.path, &engine)?);
         let stop_notice = claim.stop_notice()?;
         let mut saver = Saver {
@@ -242,8 +256,10 @@ impl Keeper {
             monitor: monitor.clone(),
             journal: journal.clone(),
             every,
-            next_save: Instant::now() + every,
+            saved_at: (!has_old_journals).then(Instant::now),
+            rest: Duration::ZERO,
             is_failing: false,
+            has_snapshot_failed: false,
             was_empty: false,
             committed: journal.position(),
             complaints: LogThrottle::default(),

@@ -1,6 +1,6 @@
 //! The state file.
 
-use std::{fs, os::unix::fs::PermissionsExt, time::Duration};
+use std::{fs, os::unix::fs::PermissionsExt, path::PathBuf, time::Duration};
 
 use nix::sys::signal::Signal;
 use serde_json::json;
@@ -155,4 +155,33 @@ async fn a_damaged_file_is_set_aside_and_reported() {
     let read = |name| fs::read(server.folder.path(name)).unwrap();
     assert_eq!([read("kept.damaged-1"), read("kept.damaged-2")], [&b"first"[..], b"second"]);
     assert!(read("kept").starts_with(b"tidegate-state\n"));
+}
+
+/// The journals of `--state kept`.
+fn journals(server: &Server) -> Vec<PathBuf> {
+    let all = server.folder.path(".").read_dir().unwrap().map(|file| file.unwrap().path());
+    all.filter(|file| file.to_string_lossy().contains("kept.journal-")).collect()
+}
+
+#[tokio::test]
+async fn a_journal_that_was_deleted_is_begun_again() {
+    let server = Server::serving(POLICY, "--state kept --state-interval 1h").await;
+    let ban =
+        async || server.admin("ban", json!({"attributes": {"user": "bob"}, "for": "1h"})).await.0;
+    assert_eq!(ban().await, 200);
+    fs::remove_file(&journals(&server)[0]).unwrap();
+    assert_eq!(ban().await, 500);
+    eventually("an action that is saved", async || ban().await == 200).await;
+}
+
+#[tokio::test]
+async fn journals_do_not_pile_up_over_crashes() {
+    let server = Server::serving(POLICY, "--state kept --state-interval 1h").await;
+    server.admin("ban", json!({"attributes": {"user": "bob"}, "for": "1h"})).await;
+    assert_eq!(journals(&server).len(), 1);
+    let arguments = "serve policy.yaml --state kept --state-interval 1h";
+    let server = server.restart(Signal::SIGKILL, arguments).await;
+    eventually("a snapshot", async || journals(&server).is_empty()).await;
+    let server = server.restart(Signal::SIGKILL, arguments).await;
+    assert_eq!(admitted(&server, "user", "bob", 1).await, 0);
 }
