@@ -18,7 +18,7 @@ pub(super) struct Label {
     pub(super) copied_from: Option<String>,
     /// The ids of the states that were merged into this one, for as long as a copy of one is left.
     pub(super) merged: Vec<String>,
-    /// It is `None` for a file that was named with `--state`, which no other server may choose.
+    /// It is `None` for a file that was named with `--state`, and in a label that was inferred.
     pub(super) service: Option<Service>,
     pub(super) limits: Vec<LimitRecord>,
 }
@@ -50,6 +50,11 @@ impl Label {
     pub(super) fn read_or_infer(path: &Path) -> Self {
         let name = path.file_name().unwrap_or_default();
         Self::read(path).unwrap_or_else(|| Self::with_id(name.to_string_lossy().into()))
+    }
+
+    /// Whether the file was named with `--state`. No other server may then choose, copy or merge it.
+    pub(super) fn is_reserved(path: &Path) -> bool {
+        Self::read(path).is_some_and(|label| label.service.is_none())
     }
 
     /// Whether this state started as a copy of `other`, or of one that `other` has merged.

@@ -64,9 +64,12 @@ impl Relatives {
             let label = Label::read_or_infer(&other);
             let relation = if drained.is_some() {
                 Relation::Draining
+            } else if Label::is_reserved(&other) {
+                continue;
             } else if own.is_copy_of(&label) {
                 Relation::Original
             } else if label.service.is_none() {
+                // Release 0.1.0 wrote it, and nothing says which service it belongs to.
                 continue;
             } else if label.is_copy_of(own) {
                 Relation::Copy

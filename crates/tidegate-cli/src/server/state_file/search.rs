@@ -81,7 +81,8 @@ fn files_of<'a>(service: &Service, all: &'a [Candidate]) -> Vec<&'a Candidate> {
     let own_stems = stems(&service.policy);
     let is_own = |file: &&Candidate| match file.service() {
         Some(other) => service.has_policy_of(other),
-        None => file.is_named_after(&own_stems),
+        // A file that has a label and no service was named with `--state`.
+        None => file.label.is_none() && file.is_named_after(&own_stems),
     };
     let mut own: Vec<_> = all.iter().filter(is_own).collect();
     if own.is_empty() {

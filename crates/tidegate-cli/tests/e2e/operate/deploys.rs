@@ -175,3 +175,28 @@ async fn the_last_of_four_servers_has_each_charge_once() {
         assert_eq!(left(&machine.start().await, ["ann"]).await, [10 - charged], "{order:?}");
     }
 }
+
+#[tokio::test]
+async fn a_file_that_the_operator_has_named_is_left_alone() {
+    for has_copy in [false, true] {
+        let machine = Machine::new();
+        let first = machine.start().await;
+        spend(&first, "ann", 4).await;
+        // An action puts the charges in the journal, where a copy finds them.
+        act(&first, "ban", "bob").await;
+        let file = first.said.lines().find_map(|line| line.split_once("counters are kept in "));
+        let arguments = format!("policy.yaml --state {}", file.unwrap().1);
+        // A copy would merge the file as soon as it is free, so it is paused until the file is named.
+        let copy = if has_copy { Some(machine.start().await) } else { None };
+        copy.iter().for_each(|copy| copy.signal(Signal::SIGSTOP));
+        stop(first, SIGTERM).await;
+        let named = machine.start_in("app/current", &arguments).await;
+        copy.iter().for_each(|copy| copy.signal(Signal::SIGCONT));
+        let other = if let Some(copy) = copy { copy } else { machine.start().await };
+        assert_eq!(left(&other, ["ann"]).await, [if has_copy { 6 } else { 10 }]);
+
+        stop(named, SIGTERM).await;
+        tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+        assert_eq!(left(&machine.start_in("app/current", &arguments).await, ["ann"]).await, [6]);
+    }
+}
