@@ -24,7 +24,7 @@ use super::{
 };
 use crate::{
     node::Node,
-    snapshot::Control,
+    snapshot::{Control, Effect},
     store::memory::{Fingerprint, MemoryStore, Records},
 };
 
@@ -215,12 +215,16 @@ impl Engine {
         self.merge_controls(&theirs.latest_controls(), theirs.controls);
     }
 
-    /// Where both have set one control, this engine's stays.
+    /// Where both have set one control, this engine's stays, except that of two bans the longer does.
     fn merge_controls(&self, theirs: &ControlsById, base: Vec<Control>) {
         let controls = &self.node.environment.controls;
         let (ours, base) = (by_id(controls.in_force(self.node.clock().now())), by_id(base));
         for (id, control) in journal::differences(&base, theirs) {
-            if ours.get(&id).is_none_or(|own| base.get(&id) == Some(own)) {
+            let gives_way = |own: &Control| {
+                let ends_later = control.as_ref().is_some_and(|other| other.until > own.until);
+                base.get(&id) == Some(own) || own.effect == Effect::Ban && ends_later
+            };
+            if ours.get(&id).is_none_or(gives_way) {
                 controls.set(id, control);
             }
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use pollster::block_on;
 use tidegate::{
     Engine, ManualClock, Request,
-    operate::{Journal, SavedState},
+    operate::{Effect, Journal, SavedState},
 };
 
 const POLICY: &str = "limits:
@@ -155,5 +155,59 @@ fn a_merge_adds_what_each_side_used_or_without_a_base_takes_the_greater() {
         }
         let expected = cases.map(|case| case.3[usize::from(way == "greater")]);
         assert_eq!(each(&ours, &|_| 0), [expected; 4], "{way}");
+    }
+}
+
+/// Two engines that go on from what `first` has now, with that state.
+fn fork(first: Engine, clock: &ManualClock) -> (Engine, Engine, Vec<u8>) {
+    let base = save(&first);
+    (start(Some(read(&base, &[])), clock), first, base)
+}
+
+fn merge(ours: &Engine, theirs: &Engine, base: &[u8]) {
+    ours.merge_state(read(&save(theirs), &[]), || Some(read(base, &[])));
+}
+
+#[test]
+fn a_reset_that_was_made_on_both_sides_is_not_taken_off_twice() {
+    let clock = ManualClock::default();
+    for limit in LONG {
+        let first = start(None, &clock);
+        spend(&first, limit, 0, 20);
+        let (ours, theirs, base) = fork(first, &clock);
+        for (engine, cost) in [(&ours, 3), (&theirs, 8)] {
+            reset(engine, limit, 0);
+            spend(engine, limit, 0, cost);
+        }
+        merge(&ours, &theirs, &base);
+        assert_eq!(spend(&ours, limit, 0, 0), 12, "{limit}");
+    }
+}
+
+#[test]
+fn usage_of_a_larger_bucket_leaves_a_key_with_nothing_and_not_in_debt() {
+    let clock = ManualClock::default();
+    let (ours, theirs, base) = fork(start(None, &clock), &clock);
+    theirs.reload(POLICY.replace("a, rate: 20/h", "a, rate: 9000/h").parse().unwrap()).unwrap();
+    spend(&theirs, "a", 0, 5_000);
+    spend(&ours, "a", 0, 1);
+    merge(&ours, &theirs, &base);
+    assert_eq!(spend(&ours, "a", 0, 0), 0);
+    clock.advance(Duration::from_secs(3_600));
+    assert_eq!(spend(&ours, "a", 0, 0), 20);
+}
+
+#[test]
+fn of_two_bans_of_one_key_the_longer_stays() {
+    let clock = ManualClock::default();
+    for hours in [[1, 24], [24, 1]] {
+        let (ours, theirs, base) = fork(start(None, &clock), &clock);
+        let ends = [(&ours, hours[0]), (&theirs, hours[1])].map(|(engine, hours)| {
+            let keys = engine.admin().keys_of(&request("a", 0)).unwrap();
+            let lasts = Duration::from_secs(hours * 3_600);
+            block_on(engine.admin().set_control(&keys[0], Effect::Ban, lasts)).unwrap().until
+        });
+        merge(&ours, &theirs, &base);
+        assert_eq!(ours.admin().controls()[0].until, ends[0].max(ends[1]));
     }
 }

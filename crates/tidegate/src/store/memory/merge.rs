@@ -17,6 +17,15 @@ fn used(counter: &Option<(KnownRule, State)>, now: Micros) -> u64 {
     counter.as_ref().map_or(0, |(known, state)| known.rule.used(state, now))
 }
 
+/// What a key has used in all, if `common` is the part that both amounts began with.
+fn combined(ours: u64, theirs: u64, common: u64) -> u64 {
+    if ours < common && theirs < common {
+        // The key may have been reset on both sides, and then its old usage must not be taken off twice.
+        return ours.max(theirs);
+    }
+    ours.saturating_add(theirs).saturating_sub(common)
+}
+
 /// A state in which only the newest `amount` of `state` is in use.
 fn newest(rule: &Rule, state: &State, mut amount: u64, now: Micros) -> State {
     if rule.is_bucket() {
@@ -87,16 +96,23 @@ impl MemoryStore {
         let (ours, now) = (shard.get(&self.shared, key), shard.now);
         let our_use = used(&ours, now);
         let common = common.unwrap_or(our_use.min(their_use));
-        let total = our_use.saturating_add(their_use).saturating_sub(common);
+        let total = combined(our_use, their_use, common);
         if total == our_use {
             return;
         }
+        let their_rule = theirs.as_ref().map(|(known, _)| known.id);
         // Where only they have changed it, their state is the better one, since it has the times of the hits.
         let source = if our_use == common || our_use == 0 { theirs.or(ours) } else { ours };
         let Some((known, mut state)) = source else { return };
         // Two servers that each admitted the whole limit leave a key with nothing, and not in debt.
-        let total = total.min(known.rule.capacity().max(our_use).max(their_use));
-        match total.checked_sub(known.rule.used(&state, now)) {
+        let in_state = known.rule.used(&state, now);
+        let mut most = known.rule.capacity().max(in_state);
+        // As over a reload, what was used under another rate does no more than empty a bucket.
+        if !known.rule.is_bucket() || their_rule == Some(known.id) {
+            most = most.max(their_use);
+        }
+        let total = total.min(most);
+        match total.checked_sub(in_state) {
             Some(more) => known.rule.charge(&mut state, now, more, |_| true),
             None => state = newest(&known.rule, &state, total, now),
         }
