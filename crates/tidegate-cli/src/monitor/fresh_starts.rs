@@ -11,6 +11,7 @@ use tidegate::{Engine, policy::LimitRecord};
 use crate::json_lines::timestamp;
 
 const MAX_KEPT: usize = 20;
+const MAX_ABANDONED: usize = 1_000;
 
 #[derive(Clone, Serialize)]
 pub(crate) struct FreshStart {
@@ -23,6 +24,8 @@ pub(crate) struct FreshStart {
 pub(crate) struct FreshStarts {
     /// The limits whose counters the server has.
     pub(crate) known: Vec<LimitRecord>,
+    /// The latest limits that edits have left behind. A later edit may come back to their counters.
+    abandoned: Vec<LimitRecord>,
     /// The latest, for the dashboard.
     pub(crate) recent: VecDeque<FreshStart>,
 }
@@ -44,16 +47,28 @@ impl FreshStarts {
         let known = std::mem::take(&mut self.known);
         let dropped = missing_from(&known, &limits);
         for limit in missing_from(&limits, &known) {
-            if let Some(reason) = limit.why_fresh(&dropped) {
+            let Some(reason) = limit.why_fresh(&dropped) else { continue };
+            if self.abandoned.iter().any(|old| old.counters() == limit.counters()) {
+                self.report_return(limit.name());
+            } else {
                 self.report(limit.name(), reason);
             }
         }
+        self.abandoned.splice(..0, dropped.iter().copied().cloned());
+        self.abandoned.truncate(MAX_ABANDONED);
         if is_partial {
             let is_absent = |old: &&LimitRecord| limits.iter().all(|new| new.name() != old.name());
             let absent: Vec<_> = dropped.into_iter().filter(is_absent).cloned().collect();
             limits.extend(absent);
         }
         self.known = limits;
+    }
+
+    fn report_return(&mut self, limit: &str) {
+        tracing::warn!(
+            "`{limit}` is back on its counters from before an earlier edit, without what was charged in between"
+        );
+        self.recent.retain(|earlier| earlier.limit != limit);
     }
 
     fn report(&mut self, limit: &str, reason: String) {

@@ -93,3 +93,16 @@ async fn an_edit_made_while_the_server_was_down_is_reported_once() {
     let server = server.restart(SIGTERM, "serve policy.yaml").await;
     assert_eq!(fresh_start(&server).await, None);
 }
+
+#[tokio::test]
+async fn applying_the_remedy_ends_the_report() {
+    for (edited, formerly) in
+        [("name: new", "old"), ("name: old, burst: 5", "{algorithm: fixed_window}")]
+    {
+        let mut server = Server::serving(&policy("name: old"), "").await;
+        edit(&mut server, edited).await;
+        assert!(fresh_start(&server).await.is_some());
+        edit(&mut server, &format!("{edited}, formerly: {formerly}")).await;
+        assert_eq!(fresh_start(&server).await, None);
+    }
+}
