@@ -116,3 +116,12 @@ fn formerly_reaches_only_the_counters_of_its_own_resource() {
     let shared = "limits: [{name: l, rate: 1/h}, {name: m, formerly: l, rate: 1/h}]";
     assert!(engine(&[("a", "r", shared)]).1[0].contains("would share the counters of `l`"));
 }
+
+#[test]
+fn a_resource_cannot_take_a_name_that_a_limit_of_the_server_has_had() {
+    let own: Policy = OWN.replace("name: own,", "name: own, formerly: a/r/l,").parse().unwrap();
+    let spec = Document::new("spec", "limits: [{name: l, rate: 1/h}]");
+    let resource = Arc::new(Resource::new("a", "r", spec).unwrap());
+    let (_, reports) = own.with_resources(&[vec![resource]], None);
+    assert!(reports[0].errors[0].to_string().contains("the server's own policy"));
+}

@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use super::{Compiler, tidy_wordings};
 use crate::{
@@ -118,6 +118,8 @@ struct Joined {
     owner: Read,
     deny: Vec<Matcher>,
     has_quotas: bool,
+    /// The names that the server's own limits have, or have had.
+    own_names: HashSet<String>,
     digest: DefaultHasher,
 }
 
@@ -150,6 +152,7 @@ impl Policy {
         let built_in = policy.limits.split_off(self.written_limits().len());
         let (deny, has_quotas) =
             (self.deny.matchers.clone(), self.limits.iter().any(|limit| limit.quota_mode));
+        let own_names = self.limits.iter().flat_map(|limit| [&*limit.name, limit.stored_name()]);
         let mut joined = Joined {
             policy,
             attributes,
@@ -157,6 +160,7 @@ impl Policy {
             owner,
             deny,
             has_quotas,
+            own_names: own_names.map(String::from).collect(),
             digest: DefaultHasher::new(),
         };
         let mut by_namespace = BTreeMap::<_, Vec<_>>::new();
@@ -342,7 +346,7 @@ impl Joined {
         }
         for limit in limits() {
             let names = [&**limit.name, limit.stored_name()].map(|name| format!("{prefix}{name}"));
-            if names.iter().any(|name| self.policy.positions.contains_key(name)) {
+            if names.iter().any(|name| self.own_names.contains(name)) {
                 problems
                     .push(limit.name.problem("the server's own policy has a limit of this name"));
             }
