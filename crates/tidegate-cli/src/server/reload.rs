@@ -24,12 +24,23 @@ impl Target {
     }
 }
 
-pub(super) async fn follow_policy(
+/// The files are watched from this call on, and not only once the future runs, since a writer is noticed only by
+/// the writes that come after that.
+pub(super) fn follow_policy(
+    target: Target,
+    monitor: Arc<Monitor>,
+    source: PolicySource,
+) -> impl Future<Output = io::Result<()>> {
+    let watch = Watch::new(target.current().files());
+    async move { reload_on_change(watch?, target, monitor, source).await }
+}
+
+async fn reload_on_change(
+    mut watch: Watch,
     target: Target,
     monitor: Arc<Monitor>,
     source: PolicySource,
 ) -> io::Result<()> {
-    let mut watch = Watch::new(target.current().files())?;
     let mut last_error = None;
     loop {
         let cause = watch.changed().await;
