@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use pollster::block_on;
 use tidegate::{
-    Engine, ManualClock, Request,
+    Ending, Engine, ManualClock, Request,
     operate::{Effect, Journal, SavedState},
 };
 
@@ -209,5 +209,22 @@ fn of_two_bans_of_one_key_the_longer_stays() {
         });
         merge(&ours, &theirs, &base);
         assert_eq!(ours.admin().controls()[0].until, ends[0].max(ends[1]));
+    }
+}
+
+#[test]
+fn a_refund_of_a_hit_from_before_the_last_block_is_journaled() {
+    let clock = ManualClock::default();
+    for limit in LONG {
+        let engine = start(None, &clock);
+        let (snapshot, mut journal) = (save(&engine), Journal::new(&engine));
+        let reserved = engine.check(&request(limit, 0).cost(15).settle()).unwrap();
+        clock.advance(Duration::from_secs(1));
+        spend(&engine, limit, 0, 1);
+        let mut bytes = [Journal::header(), journal.next_block().unwrap()].concat();
+        block_on(reserved.ticket().unwrap().finished(Ending::success().with_cost(2)));
+        bytes.extend(journal.next_block().unwrap());
+        let restored = start(Some(read(&snapshot, &bytes)), &clock);
+        assert_eq!(spend(&restored, limit, 0, 0), spend(&engine, limit, 0, 0), "{limit}");
     }
 }

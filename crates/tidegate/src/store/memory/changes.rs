@@ -14,7 +14,7 @@ const RANGE_SHIFT: u32 = u64::BITS - RANGE_BITS;
 
 pub(super) struct Changes {
     ranges: [u64; (1 << RANGE_BITS) / 64],
-    /// No change was made before this.
+    /// No hit of a sliding log from before this time has been added or refunded.
     pub(super) since: Micros,
 }
 

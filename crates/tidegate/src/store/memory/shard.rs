@@ -3,7 +3,7 @@
 use std::mem::discriminant;
 
 use slab::Slab;
-use tidegate_core::{Adjustment, Adoption, Ask, Micros, Outcome, Rule, State};
+use tidegate_core::{Adjustment, Adoption, Ask, Micros, Outcome, Rule, State, Terms};
 
 use super::{
     Fingerprint, Shared,
@@ -92,6 +92,15 @@ impl Shard {
         // The charge may be from before a reload or a change of tier, so a bucket is not converted.
         let stored = self.stored_rule(shared, key, known).filter(|stored| stored.rule.is_bucket());
         let (known, now) = (stored.as_ref().unwrap_or(known), self.now);
+        // The journal takes only the end of a sliding log, which must reach back to the hit that is refunded.
+        if let Adjustment::Refund { receipt, .. } | Adjustment::Withdraw { receipt, .. } =
+            adjustment
+            && known.is_journaled
+            && matches!(known.rule.terms(), Terms::Log { .. })
+            && let Some(changes) = &mut self.changes
+        {
+            changes.since = changes.since.min(receipt);
+        }
         self.visit(shared, key, known, |state, granted| {
             known.rule.adjust(state, now, adjustment, grower(shared, known, granted));
             known.rule.outcome(state, now, None)
@@ -156,7 +165,7 @@ impl Shard {
         self.changes.get_or_insert_with(|| Box::new(Changes::new(self.now)));
     }
 
-    /// The counters that have changed since the last call, and the time of that call. `number` is this shard's.
+    /// The counters that have changed since the last call, and [`Changes::since`]. `number` is this shard's.
     pub(super) fn take_changes(&mut self, number: usize) -> (Vec<Counter>, Micros) {
         let mut counters = Vec::new();
         let Some(changes) = self.changes.as_deref_mut() else { return (counters, 0) };
