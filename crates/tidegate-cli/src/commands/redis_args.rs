@@ -7,7 +7,7 @@ use tidegate::RedisSettings;
 /// Each command declares `--redis` itself: only `serve` should pick it up from the environment.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Redis")]
-pub(super) struct RedisTlsArgs {
+pub(super) struct RedisCredentialArgs {
     /// Trust these PEM authorities for a rediss:// URL, instead of the system's
     #[arg(long, env = "TIDEGATE_REDIS_CA", value_name = "FILE")]
     redis_ca: Option<PathBuf>,
@@ -19,7 +19,7 @@ pub(super) struct RedisTlsArgs {
     redis_key: Option<PathBuf>,
 }
 
-impl RedisTlsArgs {
+impl RedisCredentialArgs {
     /// The URL is parsed here and not by clap, whose errors would repeat the password.
     pub(super) fn settings(&self, url: &str) -> anyhow::Result<RedisSettings> {
         let mut settings: RedisSettings = url.parse()?;

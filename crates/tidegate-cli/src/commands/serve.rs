@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, bail};
 use tidegate::Engine;
 
-use super::{admin_args::AdminArgs, redis_args::RedisTlsArgs};
+use super::{admin_args::AdminArgs, redis_args::RedisCredentialArgs};
 use crate::{
     frontends::{
         api::{Access, Api},
@@ -23,7 +23,10 @@ use crate::{
     monitor::{Monitor, RefusalLog},
     net::{OptionalAddress, Origin, ServerTls, parse_listen_address},
     policy_source::PolicySource,
-    server::{Http, Keeper, Log, Server, ServerArgs, Service, StateFile, Transport, parse_timeout},
+    server::{
+        FleetFile, FleetKeeper, Http, Keeper, Log, Server, ServerArgs, Service, StateFile,
+        Transport, parse_timeout,
+    },
 };
 
 #[derive(clap::Args)]
@@ -51,9 +54,9 @@ pub(crate) struct Args {
 }
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "State, without Redis")]
+#[command(next_help_heading = "State")]
 struct StateArgs {
-    /// The file that keeps counters, bans and overrides over a restart, or `off` [default: in ~/.local/state/tidegate]
+    /// The file that keeps counters, bans and overrides over a restart, or `off`. With Redis, it keeps what Redis has yet to be told [default: in ~/.local/state/tidegate]
     #[arg(long, env = "TIDEGATE_STATE", value_name = "FILE")]
     state: Option<PathBuf>,
     /// How often all of it is written. Limits of an hour or longer are also journaled, four times a second
@@ -62,37 +65,29 @@ struct StateArgs {
 }
 
 impl StateArgs {
-    fn claim(
+    /// Claims the file that was named with `at`, or else the `default` one. `loss` says what goes without a file.
+    fn claim<T>(
         &self,
         policy: &Path,
-        addresses: &[SocketAddr],
-        uses_redis: bool,
-    ) -> anyhow::Result<Option<StateFile>> {
-        match &self.state {
-            Some(off) if off == Path::new("off") => Ok(None),
-            Some(_) if uses_redis => {
-                bail!("with --redis the state is in Redis, so leave out --state")
-            }
-            Some(path)
-                if path
-                    .canonicalize()
-                    .is_ok_and(|path| policy.canonicalize().is_ok_and(|policy| path == policy)) =>
-            {
-                bail!("--state names the policy itself")
-            }
-            Some(path) => StateFile::at(path).map(Some),
-            None if uses_redis => Ok(None),
+        at: fn(&Path) -> anyhow::Result<T>,
+        default: impl FnOnce() -> anyhow::Result<T>,
+        loss: &str,
+    ) -> anyhow::Result<Option<T>> {
+        let Some(path) = &self.state else {
             // A read-only container has no use for a file that nobody asked for.
-            None => {
-                let warn = |error| {
-                    tracing::warn!(
-                        "a restart will forget the counters: {error:#}. Choose a file with --state"
-                    )
-                };
-                let service = Service::new(policy, addresses.iter().copied())?;
-                Ok(StateFile::for_service(service).map_err(warn).ok())
-            }
+            let warn = |error| tracing::warn!("{loss}: {error:#}. Choose a file with --state");
+            return Ok(default().map_err(warn).ok());
+        };
+        if path == Path::new("off") {
+            return Ok(None);
         }
+        if path
+            .canonicalize()
+            .is_ok_and(|path| policy.canonicalize().is_ok_and(|policy| path == policy))
+        {
+            bail!("--state names the policy itself");
+        }
+        at(path).map(Some)
     }
 }
 
@@ -109,7 +104,7 @@ struct RedisArgs {
     #[arg(long, env = "TIDEGATE_REDIS_PREFIX", value_name = "PREFIX", default_value = "tidegate")]
     redis_prefix: String,
     #[command(flatten)]
-    tls: RedisTlsArgs,
+    credentials: RedisCredentialArgs,
 }
 
 #[derive(clap::Args)]
@@ -215,8 +210,21 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let _refusal_log = RefusalLog::start(monitor.clone(), refusal_log.checked("--refusal-log")?)?;
     let mut engine = settings.memory.share_out(Engine::builder(first)).observer(monitor.clone());
     let named_after = policy.as_ref().map_or(Path::new("/kubernetes"), |source| &source.path);
-    let addresses: Vec<_> = proxy.proxy.into_iter().chain([api.listen]).collect();
-    let state_file = state.claim(named_after, &addresses, redis.redis.is_some())?;
+    let (mut state_file, mut fleet_file) = (None, None);
+    if let Some(url) = &redis.redis {
+        let default = || FleetFile::for_fleet(url, &redis.redis_prefix);
+        let loss = "a restart while Redis is down will forget what this node admitted meanwhile";
+        fleet_file = state.claim(named_after, FleetFile::at, default, loss)?;
+    } else {
+        let addresses = proxy.proxy.into_iter().chain([api.listen]);
+        let default = || StateFile::for_service(Service::new(named_after, addresses)?);
+        state_file = state.claim(
+            named_after,
+            StateFile::at,
+            default,
+            "a restart will forget the counters",
+        )?;
+    }
     if let Some(file) = &state_file
         && let Some(saved) = file.read()?
     {
@@ -225,7 +233,11 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     if let Some(url) = &redis.redis {
         engine = engine.redis(
-            redis.tls.settings(url)?.prefix(redis.redis_prefix).timeout(redis.redis_timeout),
+            redis
+                .credentials
+                .settings(url)?
+                .prefix(redis.redis_prefix)
+                .timeout(redis.redis_timeout),
         );
     }
     let engine = Arc::new(engine.build()?);
@@ -233,6 +245,8 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut server = Server::start(&settings, engine.clone(), monitor.clone())?;
     let keep = |file| Keeper::start(file, engine.clone(), monitor.clone(), state.state_interval);
     let mut keeper = state_file.map(keep).transpose()?;
+    let fleet_keeper =
+        fleet_file.map(|file| file.keep(engine.clone(), monitor.clone())).transpose()?;
     if kubernetes.kubernetes {
         server.follow_kubernetes(&kubernetes)?;
     }
@@ -284,7 +298,9 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     link.iter().for_each(|link| tracing::info!("the dashboard is at {link}"));
     server.run(policy, keeper.as_ref());
     // This is not the code for bad input, after which a supervisor would not start the server again.
-    if let Some(Err(error)) = keeper.as_mut().map(Keeper::finish) {
+    if let Some(Err(error)) =
+        keeper.as_mut().map(Keeper::finish).or(fleet_keeper.map(FleetKeeper::finish))
+    {
         tracing::error!("{error:#}");
         return Ok(ExitCode::FAILURE);
     }

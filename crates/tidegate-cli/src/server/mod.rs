@@ -47,7 +47,7 @@ pub(crate) use machine::process_usage;
 use memory::MemoryArgs;
 use reload::Target;
 pub(crate) use state_file::{
-    JournalFile, Keeper, Service, StateFile, create_private, state_folder,
+    FleetFile, FleetKeeper, JournalFile, Keeper, Service, StateFile, create_private, state_folder,
 };
 use workers::Workers;
 pub(crate) use workers::runtime;

@@ -12,7 +12,7 @@ use std::{
 
 use tidegate::{RedisSettings, document::Document};
 
-use super::{BAD_INPUT, redis_args::RedisTlsArgs, report};
+use super::{BAD_INPUT, redis_args::RedisCredentialArgs, report};
 
 #[derive(clap::Args)]
 #[command(
@@ -26,7 +26,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "URL", help_heading = "Redis")]
     redis: Option<String>,
     #[command(flatten)]
-    redis_tls: RedisTlsArgs,
+    redis_credentials: RedisCredentialArgs,
 }
 
 #[derive(Default)]

@@ -99,6 +99,11 @@ impl Page {
             redis.nodes,
         );
         self.one(
+            "tidegate_redis_unsettled_counters",
+            "Counters with usage or refunds that Redis has yet to be told of.",
+            redis.unsettled,
+        );
+        self.one(
             "tidegate_redis_errors_total",
             "Connections to Redis that failed or fell silent.",
             redis.errors,

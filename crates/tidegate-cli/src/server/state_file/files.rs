@@ -99,17 +99,23 @@ pub(super) fn read_or_set_aside(
         Err(Ok(error)) => error,
         Err(Err(error)) => return Err(error.context(format!("cannot read {shown}"))),
     };
+    set_aside(path, consequence, &error).map(|()| None)
+}
+
+/// Gives a file that cannot be used, and its journals, a name that nothing else has.
+pub(super) fn set_aside(path: &Path, consequence: &str, error: &StateError) -> anyhow::Result<()> {
+    let shown = path.display();
     let mut names = (1..).map(|nth| numbered(path, "damaged", nth));
     let aside = names.find(|name| !name.exists()).unwrap_or_default();
-    let set_aside = || {
+    let rename = || {
         for number in journals(path)? {
             fs::rename(numbered(path, JOURNAL, number), numbered(&aside, JOURNAL, number))?;
         }
         fs::rename(path, &aside)
     };
-    set_aside().with_context(|| format!("cannot use {shown}, as {error}, nor set it aside"))?;
+    rename().with_context(|| format!("cannot use {shown}, as {error}, nor set it aside"))?;
     tracing::error!("{consequence}: cannot use {shown}, as {error}. It is now {}", aside.display());
-    Ok(None)
+    Ok(())
 }
 
 pub(super) fn sync_folder_of(path: &Path) -> io::Result<()> {

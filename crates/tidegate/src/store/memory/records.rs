@@ -19,15 +19,7 @@ const WINDOW: u8 = 3;
 const LOG_END: u8 = 4;
 
 fn write_rule(rule: &Rule, out: &mut Vec<u8>) {
-    let (kind, numbers) = match rule.terms() {
-        Terms::Bucket { tokens, micros, burst, ceiling } => {
-            (1, [tokens, micros, burst, ceiling.0, ceiling.1])
-        }
-        Terms::Fixed { limit, period } => (2, [limit, period.unwrap_or(0), 0, 0, 0]),
-        Terms::Sliding { limit, period, slices } => (3, [limit, period, slices, 0, 0]),
-        Terms::Log { limit, period } => (4, [limit, period, 0, 0, 0]),
-        Terms::ShortLog { limit, period } => (5, [limit, period, 0, 0, 0]),
-    };
+    let (kind, numbers) = rule.terms().to_numbers();
     out.extend([RULE, kind]);
     out.extend(numbers.into_iter().flat_map(u64::to_le_bytes));
 }
@@ -116,16 +108,9 @@ impl<'a> Records<'a> {
 
     fn rule(&mut self) -> Option<Rule> {
         let [kind] = self.take()?;
-        let [a, b, c, d, e] =
+        let numbers =
             [self.number()?, self.number()?, self.number()?, self.number()?, self.number()?];
-        Rule::from_terms(match kind {
-            1 => Terms::Bucket { tokens: a, micros: b, burst: c, ceiling: (d, e) },
-            2 => Terms::Fixed { limit: a, period: (b > 0).then_some(b) },
-            3 => Terms::Sliding { limit: a, period: b, slices: c },
-            4 => Terms::Log { limit: a, period: b },
-            5 => Terms::ShortLog { limit: a, period: b },
-            _ => return None,
-        })
+        Rule::from_terms(Terms::from_numbers(kind, numbers)?)
     }
 
     pub(super) fn counter(&mut self) -> Option<Record> {
