@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, reason = "a failure here should fail the test")]
 
 mod program;
+mod resolver;
 mod server;
 mod topology;
 
@@ -13,6 +14,7 @@ use std::{
 };
 
 pub use program::{Program, tool};
+pub use resolver::Resolver;
 pub use server::{Flavour, Redis};
 pub use topology::{Cluster, Sentinels};
 

@@ -14,9 +14,14 @@ pub struct Cluster {
 impl Cluster {
     /// Returns once every node says the Cluster is up.
     pub fn start(flavour: Flavour) -> Self {
+        Self::start_with(flavour, [""; 3])
+    }
+
+    /// `configs` has further lines for each node's configuration file.
+    pub fn start_with(flavour: Flavour, configs: [impl AsRef<str>; 3]) -> Self {
         let mut cluster = Self { nodes: Vec::new(), buses: Vec::new() };
-        for third in 0..3 {
-            let node = cluster.add_node(flavour);
+        for (third, config) in configs.iter().enumerate() {
+            let node = cluster.add_node(flavour, config.as_ref());
             node.run::<()>(&format!(
                 "CLUSTER ADDSLOTSRANGE {} {}",
                 third * 16_384 / 3,
@@ -27,10 +32,10 @@ impl Cluster {
         cluster
     }
 
-    fn add_node(&mut self, flavour: Flavour) -> &Redis {
+    fn add_node(&mut self, flavour: Flavour, config: &str) -> &Redis {
         let bus = free_port();
         let config = format!(
-            "cluster-enabled yes\ncluster-port {bus}\ncluster-node-timeout 2000\ncluster-require-full-coverage no"
+            "cluster-enabled yes\ncluster-port {bus}\ncluster-node-timeout 2000\ncluster-require-full-coverage no\n{config}"
         );
         let node = Redis::start_with(flavour, &config);
         node.run::<()>(&format!("CLUSTER SET-CONFIG-EPOCH {}", self.nodes.len() + 1));
@@ -56,7 +61,7 @@ impl Cluster {
     /// Adds a replica of one node, and returns when it has caught up.
     pub fn add_replica(&mut self, flavour: Flavour, of: usize) {
         let primary: String = self.nodes[of].run("CLUSTER MYID");
-        let replica = self.add_node(flavour);
+        let replica = self.add_node(flavour, "");
         wait_until("the primary to be known", || {
             replica.try_run::<()>(&format!("CLUSTER REPLICATE {primary}")).is_ok()
         });

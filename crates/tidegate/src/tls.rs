@@ -7,6 +7,7 @@ use std::{
 
 use rustls::{
     ClientConfig, RootCertStore, ServerConfig,
+    client::{WebPkiServerVerifier, danger::ServerCertVerifier},
     crypto::CryptoProvider,
     pki_types::{
         CertificateDer, PrivateKeyDer,
@@ -35,9 +36,25 @@ pub fn client_config(
     trusted: Option<&Path>,
     identity: Option<(&Path, &Path)>,
 ) -> Result<ClientConfig, TlsError> {
+    client_config_with(server_verifier(trusted)?, identity)
+}
+
+/// The standard checks of a server's certificate, against the authorities in a file or the system's.
+pub(crate) fn server_verifier(
+    trusted: Option<&Path>,
+) -> Result<Arc<WebPkiServerVerifier>, TlsError> {
+    WebPkiServerVerifier::builder_with_provider(authorities(trusted)?.into(), provider())
+        .build()
+        .map_err(|_| TlsError::NoAuthorities)
+}
+
+pub(crate) fn client_config_with(
+    verifier: Arc<dyn ServerCertVerifier>,
+    identity: Option<(&Path, &Path)>,
+) -> Result<ClientConfig, TlsError> {
     let builder =
         ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
-    let builder = builder.with_root_certificates(authorities(trusted)?);
+    let builder = builder.dangerous().with_custom_certificate_verifier(verifier);
     Ok(match identity {
         Some((certificate, key)) => {
             builder.with_client_auth_cert(certificates(certificate)?, private_key(key)?)?

@@ -8,6 +8,9 @@ use tidegate::RedisSettings;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Redis")]
 pub(super) struct RedisCredentialArgs {
+    /// Read Redis's password from this file, again for each connection
+    #[arg(long, env = "TIDEGATE_REDIS_PASSWORD_FILE", value_name = "FILE")]
+    redis_password_file: Option<PathBuf>,
     /// Trust these PEM authorities for a rediss:// URL, instead of the system's
     #[arg(long, env = "TIDEGATE_REDIS_CA", value_name = "FILE")]
     redis_ca: Option<PathBuf>,
@@ -23,6 +26,9 @@ impl RedisCredentialArgs {
     /// The URL is parsed here and not by clap, whose errors would repeat the password.
     pub(super) fn settings(&self, url: &str) -> anyhow::Result<RedisSettings> {
         let mut settings: RedisSettings = url.parse()?;
+        if let Some(file) = &self.redis_password_file {
+            settings = settings.password_file(file);
+        }
         if let Some(authorities) = &self.redis_ca {
             settings = settings.authorities(authorities);
         }

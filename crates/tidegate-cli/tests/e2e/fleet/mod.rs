@@ -2,6 +2,7 @@
 
 mod chaos;
 mod connecting;
+mod dialling;
 mod racing;
 
 use serde_json::{Value, json};

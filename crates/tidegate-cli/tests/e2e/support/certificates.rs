@@ -25,8 +25,13 @@ impl Authority {
 
     /// A certificate for loopback, and its key.
     pub(crate) fn issue(&self) -> (String, String) {
+        self.issue_for("127.0.0.1")
+    }
+
+    /// A certificate for one host name or address, and its key.
+    pub(crate) fn issue_for(&self, host: &str) -> (String, String) {
         let key = KeyPair::generate().unwrap();
-        let params = CertificateParams::new(["127.0.0.1".to_owned()]).unwrap();
+        let params = CertificateParams::new([host.to_owned()]).unwrap();
         (params.signed_by(&key, &self.0).unwrap().pem(), key.serialize_pem())
     }
 

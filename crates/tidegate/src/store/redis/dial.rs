@@ -1,20 +1,23 @@
 //! Opens one connection: TCP, TLS and the login. Nothing here retries.
 
-use std::{pin::Pin, sync::Arc, time::Duration};
+use std::{net::SocketAddr, pin::Pin, sync::Arc, time::Duration};
 
 use redis::{
     AsyncConnectionConfig, Cmd, ErrorKind, FromRedisValue, RedisConnectionInfo,
-    aio::MultiplexedConnection,
+    aio::MultiplexedConnection, cmd,
 };
-use rustls::pki_types::ServerName;
+use rustls::{ClientConfig, pki_types::ServerName};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    net::TcpStream,
+    net::{TcpStream, lookup_host},
 };
 use tokio_rustls::TlsConnector;
 
-use super::settings::{Address, Login, RedisError, RedisSettings};
-use crate::tls;
+use super::{
+    credentials::{self, Rotating},
+    race::first_success,
+    settings::{Address, Login, RedisError, RedisSettings},
+};
 
 /// For connecting and the first exchange, which take several round trips.
 const DIAL_TIMEOUT: Duration = Duration::from_secs(1);
@@ -58,7 +61,9 @@ impl From<redis::RedisError> for ConnectionError {
             _ if text.contains("CertificateRequired") => {
                 Self::lasting("it wants a client certificate")
             }
-            (_, Some("NOAUTH")) => Self::lasting("it needs a password; put one in the URL"),
+            (_, Some("NOAUTH")) => {
+                Self::lasting("it needs a password; put one in the URL or a password file")
+            }
             (_, Some("NOPERM" | "DENIED" | "CROSSSLOT")) => Self::lasting(text),
             (ErrorKind::Parse, _) => Self::lasting("it does not answer as Redis does"),
             _ if text.contains("Error compiling script") => {
@@ -76,7 +81,8 @@ impl From<redis::RedisError> for ConnectionError {
 }
 
 pub(super) struct Dialler {
-    tls: Option<TlsConnector>,
+    tls: Option<Rotating<Arc<ClientConfig>>>,
+    password: Option<Rotating<String>>,
 }
 
 pub(super) struct Connection {
@@ -87,41 +93,63 @@ pub(super) struct Connection {
 
 impl Dialler {
     pub(super) fn new(settings: &RedisSettings) -> Result<Self, RedisError> {
-        if !settings.uses_tls {
-            let has_files = settings.authorities.is_some() || settings.identity.is_some();
-            return if has_files {
-                Err(RedisError("certificates for Redis need a rediss:// URL".into()))
-            } else {
-                Ok(Self { tls: None })
-            };
-        }
-        let identity =
-            settings.identity.as_ref().map(|(certificate, key)| (&**certificate, &**key));
-        let config = tls::client_config(settings.authorities.as_deref(), identity)
-            .map_err(|error| RedisError(error.to_string()))?;
-        Ok(Self { tls: Some(Arc::new(config).into()) })
+        Ok(Self {
+            tls: credentials::tls_config(settings)?,
+            password: credentials::password(settings)?,
+        })
     }
 
+    /// Of a host's addresses, the first to answer is used.
     pub(super) async fn dial(
         &self,
         address: &Address,
         login: &Login,
     ) -> Result<Connection, ConnectionError> {
-        in_time(async {
-            let stream = TcpStream::connect((address.0.as_str(), address.1))
-                .await
-                .map_err(ConnectionError::passing)?;
-            stream.set_nodelay(true).map_err(ConnectionError::passing)?;
-            let Some(tls) = &self.tls else { return log_in(stream, login).await };
-            let name = ServerName::try_from(address.0.clone()).map_err(ConnectionError::lasting)?;
-            let stream = tls.connect(name, stream).await.map_err(|error| ConnectionError {
-                is_misconfiguration: error.kind() == std::io::ErrorKind::InvalidData,
-                text: format!("TLS: {error}"),
-            })?;
-            log_in(stream, login).await
-        })
-        .await
+        let mut login = login.clone();
+        if login.password_file.is_some()
+            && let Some(password) = &self.password
+        {
+            login.password = Some(password.current().await);
+        }
+        let tls = match &self.tls {
+            Some(config) => Some(TlsConnector::from(config.current().await)),
+            None => None,
+        };
+        let sockets = resolve(address).await?;
+        let attempt = async |socket| {
+            let mut connection = in_time(open(socket, &address.0, tls.as_ref(), &login)).await?;
+            // With nothing to choose between, the round trip is saved.
+            if sockets.len() > 1 {
+                connection.expect_answer().await?;
+            }
+            Ok(connection)
+        };
+        first_success(sockets.iter().map(|socket| attempt(*socket)).collect()).await
     }
+}
+
+async fn resolve(Address(host, port): &Address) -> Result<Vec<SocketAddr>, ConnectionError> {
+    match tokio::time::timeout(DIAL_TIMEOUT, lookup_host((host.as_str(), *port))).await {
+        Ok(sockets) => Ok(sockets.map_err(ConnectionError::passing)?.collect()),
+        Err(_) => Err(ConnectionError::passing("its name was not resolved in time")),
+    }
+}
+
+async fn open(
+    socket: SocketAddr,
+    host: &str,
+    tls: Option<&TlsConnector>,
+    login: &Login,
+) -> Result<Connection, ConnectionError> {
+    let stream = TcpStream::connect(socket).await.map_err(ConnectionError::passing)?;
+    stream.set_nodelay(true).map_err(ConnectionError::passing)?;
+    let Some(tls) = tls else { return log_in(stream, login).await };
+    let name = ServerName::try_from(host.to_owned()).map_err(ConnectionError::lasting)?;
+    let stream = tls.connect(name, stream).await.map_err(|error| ConnectionError {
+        is_misconfiguration: error.kind() == std::io::ErrorKind::InvalidData,
+        text: format!("TLS: {error}"),
+    })?;
+    log_in(stream, login).await
 }
 
 async fn log_in(
@@ -141,6 +169,18 @@ async fn log_in(
 }
 
 impl Connection {
+    /// The system accepts connections even for a server that has hung, so only an answer shows that
+    /// one is there. A refusal, such as a Sentinel's, is an answer too.
+    async fn expect_answer(&mut self) -> Result<(), ConnectionError> {
+        let Err(error) = self.ask::<()>(&cmd("TIME")).await? else { return Ok(()) };
+        // These refusals are of the connection itself, which Redis then closes.
+        let is_closing = error.code() == Some("DENIED") || error.to_string().contains("max number");
+        if error.code().is_none() || is_closing {
+            return Err(error.into());
+        }
+        Ok(())
+    }
+
     /// One command, outside the stream of decisions. The outer error is the connection's.
     pub(super) async fn ask<T: FromRedisValue>(
         &mut self,

@@ -4,6 +4,7 @@ use redis::{Value, cmd};
 
 use super::{
     dial::{Connection, ConnectionError, Dialler},
+    race::first_success,
     settings::{Address, RedisSettings},
 };
 use crate::store::fleet::Tag;
@@ -42,32 +43,36 @@ impl<'a> Discovery<'a> {
     }
 
     pub(super) async fn layout(&mut self) -> Result<Layout, ConnectionError> {
-        let mut troubles = Vec::new();
-        for _ in 0..self.contacts.len() {
-            let contact = self.contacts[0].clone();
-            match self.ask(&contact).await {
-                Ok(layout) => {
-                    if layout.is_cluster {
-                        self.contacts.truncate(1);
-                        for known in layout.owners.iter().flatten().chain(&self.settings.seeds) {
-                            if !self.contacts.contains(known) {
-                                self.contacts.push(known.clone());
-                            }
-                        }
-                    }
-                    return Ok(layout);
-                }
-                Err(error) => troubles.push(error.at(&contact)),
+        // The open connection is to the first contact.
+        let mut open = self.open.take();
+        let this = &*self;
+        let attempts = this.contacts.iter().enumerate().map(|(index, contact)| {
+            let open = open.take();
+            async move {
+                let answer = this.ask(contact, open).await.map_err(|error| error.at(contact))?;
+                Ok((index, answer))
             }
-            self.contacts.rotate_left(1);
+        });
+        let (index, (layout, open)) = first_success(attempts.collect()).await?;
+        self.contacts.rotate_left(index);
+        self.open = open;
+        if layout.is_cluster {
+            self.contacts.truncate(1);
+            for known in layout.owners.iter().flatten().chain(&self.settings.seeds) {
+                if !self.contacts.contains(known) {
+                    self.contacts.push(known.clone());
+                }
+            }
         }
-        Err(troubles
-            .into_iter()
-            .max_by_key(|error| error.is_misconfiguration)
-            .unwrap_or(ConnectionError::passing("no address")))
+        Ok(layout)
     }
 
-    async fn ask(&mut self, contact: &Address) -> Result<Layout, ConnectionError> {
+    /// Also returns the connection, if it is to a Sentinel.
+    async fn ask(
+        &self,
+        contact: &Address,
+        open: Option<Connection>,
+    ) -> Result<(Layout, Option<Connection>), ConnectionError> {
         let Some((name, login)) = &self.settings.sentinel else {
             let layout =
                 slots(self.dialler.dial(contact, &self.settings.login).await?, contact).await?;
@@ -79,10 +84,10 @@ impl<'a> Discovery<'a> {
                 _ if layout.owners.iter().all(Option::is_none) => {
                     Err(ConnectionError::passing("it knows of no slots"))
                 }
-                _ => Ok(layout),
+                _ => Ok((layout, None)),
             };
         };
-        let mut sentinel = match self.open.take() {
+        let mut sentinel = match open {
             Some(open) => open,
             None => self.dialler.dial(contact, login).await?,
         };
@@ -100,8 +105,7 @@ impl<'a> Discovery<'a> {
         let (host, port) = primary.ok_or_else(|| {
             ConnectionError::lasting(format!("this Sentinel knows no primary named `{name}`"))
         })?;
-        self.open = Some(sentinel);
-        Ok(Layout::single(Address(host, port)))
+        Ok((Layout::single(Address(host, port)), Some(sentinel)))
     }
 }
 

@@ -6,9 +6,11 @@
 
 mod batch;
 mod coordination;
+mod credentials;
 mod dial;
 mod discover;
 mod link;
+mod race;
 mod router;
 mod session;
 mod settings;
@@ -16,6 +18,7 @@ mod settings;
 mod tests;
 mod upkeep;
 mod waiting;
+mod verify;
 mod wire;
 
 use std::{

@@ -24,6 +24,7 @@ impl fmt::Display for Address {
 pub(super) struct Login {
     pub(super) user: Option<String>,
     pub(super) password: Option<String>,
+    pub(super) password_file: Option<PathBuf>,
     pub(super) database: i64,
 }
 
@@ -35,7 +36,7 @@ pub(super) struct Login {
 /// | `redis+cluster://[[user]:password@]host:port,host:port` | Several nodes of a Cluster |
 /// | `redis+sentinel://[[user]:password@]host:port,host:port/name[/database]` | Sentinels, and the name they know the primary by. Their own login goes in `?sentinel_user=…&sentinel_password=…`. |
 ///
-/// `rediss` in place of `redis` adds TLS.
+/// `rediss` in place of `redis` adds TLS. `valkey` and `valkeys` mean the same as those two.
 ///
 /// ```
 /// let settings: tidegate::RedisSettings = "rediss://:secret@cache.example:6380".parse()?;
@@ -71,13 +72,23 @@ impl RedisSettings {
         self
     }
 
-    /// Trusts the authorities in this PEM file instead of the system's.
+    /// Takes the password from this file, which is read again for each connection. A byte order mark
+    /// or a trailing line end is not part of it. The URL must then have no password, and names a
+    /// user as in `redis://user:@host`. Sentinels keep their own login.
+    pub fn password_file(mut self, file: impl Into<PathBuf>) -> Self {
+        self.login.password_file = Some(file.into());
+        self
+    }
+
+    /// Trusts the authorities in this PEM file instead of the system's. It is read again for each
+    /// connection.
     pub fn authorities(mut self, pem_file: impl Into<PathBuf>) -> Self {
         self.authorities = Some(pem_file.into());
         self
     }
 
-    /// Shows Redis this client certificate, from PEM files.
+    /// Shows Redis this client certificate, from PEM files. They are read again for each
+    /// connection.
     pub fn client_certificate(
         mut self,
         certificate: impl Into<PathBuf>,
@@ -113,9 +124,11 @@ impl FromStr for RedisSettings {
         let (scheme, rest) = url.trim().split_once("://").unwrap_or_default();
         let scheme = scheme.to_ascii_lowercase();
         let (transport, topology) = scheme.split_once(['+', '-']).unwrap_or((&scheme, ""));
-        if !matches!((transport, topology), ("redis" | "rediss", "" | "cluster" | "sentinel")) {
+        let uses_tls = matches!(transport, "rediss" | "valkeys");
+        let is_plain = matches!(transport, "redis" | "valkey");
+        if !(uses_tls || is_plain) || !matches!(topology, "" | "cluster" | "sentinel") {
             return Err(bad(
-                "must start with redis://, rediss://, redis+cluster:// or redis+sentinel://",
+                "must start with redis://, rediss://, redis+cluster:// or redis+sentinel://, or the same with valkey",
             ));
         }
         let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
@@ -162,9 +175,14 @@ impl FromStr for RedisSettings {
 
         Ok(Self {
             seeds,
-            login: Login { user: decoded(user), password: decoded(password), database },
+            login: Login {
+                user: decoded(user),
+                password: decoded(password),
+                password_file: None,
+                database,
+            },
             sentinel,
-            uses_tls: transport == "rediss",
+            uses_tls,
             authorities: None,
             identity: None,
             prefix: "tidegate".to_owned(),
@@ -207,6 +225,8 @@ mod tests {
                 "REDISS://ann:p%3F/s@s@[::1]:7/3",
                 r#"["::1:7"] Some("ann") Some("p?/s@s") 3 None true"#,
             ),
+            ("valkeys+cluster://a:1,b:2", r#"["a:1", "b:2"] None None 0 None true"#),
+            ("valkeys+sentinel://a/main", r#"["a:26379"] None None 0 Some(("main", None)) true"#),
             ("redis+cluster://pw@a:1,b:2/", r#"["a:1", "b:2"] None Some("pw") 0 None false"#),
             (
                 "redis+sentinel://:pw@a,b:2/main/1?sentinel_password=x",
