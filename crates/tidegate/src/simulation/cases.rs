@@ -116,9 +116,10 @@ fn a_request_whose_reply_was_lost_is_not_charged_again_on_its_next_try() {
     let server = Arc::default();
     let policy = "limits:
       - {name: shared, rate: 100/day}
-      - {name: first, rate: 2/day, quota_mode: true, cost: 2}
+      - {name: first, rate: 2/min, quota_mode: true, cost: 2}
       - {name: second, rate: 9/day, quota_mode: true}";
-    let (engine, link) = node(&server, "a", policy);
+    let clock = ManualClock::default();
+    let (engine, link) = node_on(&clock, &server, "a", policy);
     // Among two nodes, this one's share of `first` is too small, so the request is tried again without it.
     server.lock().nodes = 2;
     engine.reload(policy.parse().unwrap()).unwrap();
@@ -126,6 +127,11 @@ fn a_request_whose_reply_was_lost_is_not_charged_again_on_its_next_try() {
     let pending = engine.submit(&Request::new()).unwrap();
     assert!(link.deliver(Delivery::Unanswered) && answered(pending, &link).is_allowed());
     server.lock().is_slow = false;
+    assert!(link.answer_late(false));
+    for _ in 0..3 {
+        link.run_tasks();
+        clock.advance(Duration::from_secs(1));
+    }
     assert_eq!(used(&engine, "shared"), 1);
 }
 

@@ -39,7 +39,7 @@ impl Counters {
                 || matches!(operation.action, Action::Ask | Action::Peek);
             let fits = !is_asked || operation.counter.rule.fits(&state, now, operation.needed());
             let was_absent = !counters.values.contains_key(&operation.counter.id);
-            Reading { fits, leased: 0, state, now, was_absent, server }
+            Reading { fits, leased: 0, state, now, was_absent, server, stored: None }
         };
         let mut readings: Readings =
             operations.iter().map(|operation| read(self, operation)).collect();
@@ -51,7 +51,12 @@ impl Counters {
             });
         for (operation, reading) in operations.iter().zip(&mut readings) {
             reading.leased = self.apply(operation, all_fit && reading.fits, now);
-            reading.state = self.view(&operation.counter, now).0;
+            let (state, adoption) = self.view(&operation.counter, now);
+            let stored =
+                self.values.get(&operation.counter.id).filter(|_| adoption == Adoption::Deferred);
+            reading.stored =
+                stored.map(|(rule, state)| Box::new((Rule::clone(rule), state.clone())));
+            reading.state = state;
         }
         readings
     }

@@ -161,7 +161,7 @@ fn a_reset_holds_though_the_store_is_lost_before_another_node_has_heard_of_it() 
         assert_eq!([scene.admits(0, 5), scene.admits(1, 9)], [5, 5]);
         scene.clock.advance(Duration::from_secs(2));
         let admin = scene.engine(0).admin();
-        block_on(admin.reset(&admin.keys_of(&Request::new()).unwrap()[0])).unwrap();
+        block_on(admin.reset(&admin.keys_of(&Request::new().only("l")).unwrap()[0])).unwrap();
         scene.wait(seconds);
         scene.nodes[0].1.purge().unwrap();
         scene.wait(1);

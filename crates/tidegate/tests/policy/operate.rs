@@ -282,7 +282,25 @@ fn many_keys_come_back_and_any_damage_is_noticed() {
     );
 }
 
+#[test]
+fn an_override_that_is_lowered_and_lifted_refills_nothing() {
+    let (engine, clock) = engine("limits: [{name: l, key: user, rate: 600/min}]");
+    let ann = Request::new().with("user", "ann");
+    let admitted = || (0..700).filter(|_| engine.check(&ann).unwrap().is_allowed()).count();
+    assert_eq!(admitted(), 600);
+    let key = engine.admin().keys_of(&ann).unwrap().remove(0);
+    let to = serde_json::Map::from_iter([("rate".to_owned(), "60/min".into())]);
+    block_on(engine.admin().set_control(&key, Effect::Override { to }, Duration::from_secs(2)))
+        .unwrap();
+
+    // At the old rate, the 540 that the new bucket cannot hold take 54 seconds, and one more takes one at the new.
+    assert_eq!(engine.check(&ann).unwrap().retry_after(), Some(Duration::from_secs(55)));
+    clock.advance(Duration::from_secs(3));
+    assert_eq!(admitted(), 30);
+}
+
 crate::stores::on_every_store!(
+    an_override_that_is_lowered_and_lifted_refills_nothing,
     each_limit_counts_its_own_part,
     controls_hold_for_their_time_and_over_a_reload,
     naming_one_client_never_reaches_a_class_of_them,

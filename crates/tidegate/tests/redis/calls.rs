@@ -89,9 +89,10 @@ fn on_redis_every_key_outlasts_its_meaning_and_shows_no_secret() {
             .build()
             .unwrap();
         let decision = engine.check(&user("k-hidden")).unwrap();
+        wait_until("the news", || redis.run(&format!("EXISTS {algorithm}:{{nbd}}:news")));
         let keys: Vec<String> = redis.run(&format!("KEYS {algorithm}:*"));
         let lives = keys.iter().map(|key| {
-            let is_fleets = key.ends_with(":nodes") || key.ends_with(":secret");
+            let is_fleets = [":nodes", ":secret", ":news"].iter().any(|name| key.ends_with(name));
             (is_fleets, redis.run::<u64>(&format!("PTTL {key}")))
         });
         let (_, life) = lives.collect::<Vec<_>>().into_iter().min().unwrap();
@@ -100,7 +101,7 @@ fn on_redis_every_key_outlasts_its_meaning_and_shows_no_secret() {
             .unwrap()
             .reset_after()
             .saturating_sub(decision.time().elapsed().unwrap_or_default());
-        assert!(keys.len() == 3 && !keys.concat().contains("hidden"), "{keys:?}");
+        assert!(keys.len() == 4 && !keys.concat().contains("hidden"), "{keys:?}");
         assert!(
             (meaning..meaning + Duration::from_secs(40 * 86_400))
                 .contains(&Duration::from_millis(life)),

@@ -124,10 +124,10 @@ fn on_redis_8_cluster_shards_spread_a_counter_and_sum_to_its_limit() {
 fn on_redis_outages_each_limit_does_as_it_says_and_flapping_refills_nothing() {
     let mut redis = Redis::start();
     let policy = "limits:
-      - {name: local, match: {user: local}, rate: 10/h}
-      - {name: least, match: {user: least}, rate: 1/h}
-      - {name: allow, match: {user: allow}, rate: 10/h, on_store_error: allow}
-      - {name: deny, match: {user: deny}, rate: 10/h, on_store_error: deny}
+      - {name: local, match: {user: local}, rate: 10/min}
+      - {name: least, match: {user: least}, rate: 1/min}
+      - {name: allow, match: {user: allow}, rate: 10/min, on_store_error: allow}
+      - {name: deny, match: {user: deny}, rate: 10/min, on_store_error: deny}
       - {name: trial, rate: 10/h, on_store_error: deny, shadow: true}";
     let [engine, _other] = fleet(policy, &redis.url(), &clock());
     for own_share in [[5, 1], [0, 0]] {

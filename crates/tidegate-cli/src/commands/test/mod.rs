@@ -37,7 +37,8 @@ struct Tally {
 
 pub(crate) fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<ExitCode> {
     let (mut tally, mut bad_file) = (Tally::default(), false);
-    let redis = args.redis.as_deref().map(|url| args.redis_tls.settings(url)).transpose()?;
+    let redis =
+        args.redis.as_deref().map(|url| args.redis_credentials.settings(url)).transpose()?;
     for path in &args.files {
         if let Err(error) = run_file(path, redis.as_ref(), &mut tally, out) {
             report(&error);

@@ -31,11 +31,11 @@ const TIMEOUT: Duration = Duration::from_secs(1);
 #[derive(Clone, Copy, PartialEq)]
 enum Costs {
     Nothing,
-    /// The nodes' shares, which sum to one more limit.
-    Shares,
-    /// And what Redis had counted.
-    SharesAndCounts,
+    /// The charges whose calls were on a connection when it broke. A client has one such call each time.
+    CallsInFlight(u64),
 }
+
+const CLIENTS: usize = 6;
 
 /// Lets a fault wait for the load, so that each of its stages is met by requests.
 struct Load<'a>(&'a AtomicU64);
@@ -99,31 +99,34 @@ async fn assert_survives(url: &str, costs: Costs, fault: impl FnOnce(&Load<'_>) 
                     well_since.elapsed()
                 );
             };
-            runtime.block_on(async { tokio::join!(recovery, join_all((0..6).map(client))) });
+            runtime.block_on(async { tokio::join!(recovery, join_all((0..CLIENTS).map(client))) });
         });
     });
 
     assert!(longest.get() < 2 * TIMEOUT, "a caller waited {:?}", longest.get());
-    assert!(
-        (CAP..=CAP * (1 + costs as u64)).contains(&capped.get()),
-        "{} passed a cap of {CAP}",
-        capped.get()
-    );
-    let (_, meters) = servers[0].check(json!({"attributes": {"on": "meter"}, "cost": 0})).await;
-    for meter in meters["limits"].as_array().unwrap() {
-        let charged = METER - meter["remaining"].as_u64().unwrap();
-        assert!(
-            charged == metered.get() || charged < metered.get() && costs != Costs::Nothing,
-            "{} admitted: {meter}",
-            metered.get()
-        );
+    assert_eq!(capped.get(), CAP);
+    for server in &servers {
+        let is_settled =
+            async || server.metrics().await.contains("tidegate_redis_unsettled_counters 0");
+        eventually("the debts to be paid", is_settled).await;
     }
+    let missed = if let Costs::CallsInFlight(breaks) = costs { breaks * CLIENTS as u64 } else { 0 };
+    eventually("all to be charged once", async || {
+        let peek = json!({"attributes": {"on": "meter"}, "cost": 0, "peek": true});
+        let (_, meters) = servers[0].check(peek).await;
+        println!("{} admitted: {meters}", metered.get());
+        meters["limits"].as_array().unwrap().iter().all(|meter| {
+            (metered.get() - missed..=metered.get())
+                .contains(&(METER - meter["remaining"].as_u64().unwrap()))
+        })
+    })
+    .await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn on_redis_killed_and_restarted_empty() {
     let mut redis = Redis::start();
-    assert_survives(&redis.url(), Costs::SharesAndCounts, |load| {
+    assert_survives(&redis.url(), Costs::Nothing, |load| {
         redis.kill();
         load.run_on();
         redis.restart();
@@ -134,7 +137,7 @@ async fn on_redis_killed_and_restarted_empty() {
 #[tokio::test(flavor = "multi_thread")]
 async fn on_redis_frozen() {
     let redis = Redis::start();
-    assert_survives(&redis.url(), Costs::Shares, |load| {
+    assert_survives(&redis.url(), Costs::Nothing, |load| {
         redis.freeze(true);
         let since = Instant::now();
         while since.elapsed() < 3 * TIMEOUT {
@@ -160,7 +163,7 @@ async fn on_redis_scripts_flushed() {
 #[tokio::test(flavor = "multi_thread")]
 async fn on_redis_busy_connections_dropped() {
     let redis = Redis::start();
-    assert_survives(&redis.url(), Costs::Shares, |load| {
+    assert_survives(&redis.url(), Costs::CallsInFlight(5), |load| {
         for _ in 0..5 {
             redis.run::<u64>("CLIENT KILL TYPE normal");
             load.run_on();
@@ -182,7 +185,7 @@ async fn on_redis_idle_connections_dropped_cost_no_decision() {
 #[tokio::test(flavor = "multi_thread")]
 async fn on_redis_out_of_memory() {
     let redis = Redis::start();
-    assert_survives(&redis.url(), Costs::Shares, |load| {
+    assert_survives(&redis.url(), Costs::Nothing, |load| {
         redis.run::<()>("CONFIG SET maxmemory 1");
         load.run_on();
         assert!(redis.info("errorstat_OOM:count=") > 0.0);
@@ -194,7 +197,7 @@ async fn on_redis_out_of_memory() {
 #[tokio::test(flavor = "multi_thread")]
 async fn on_redis_primary_demoted() {
     let redis = Redis::start();
-    assert_survives(&redis.url(), Costs::Shares, |load| {
+    assert_survives(&redis.url(), Costs::Nothing, |load| {
         redis.run::<()>(&format!("REPLICAOF 127.0.0.1 {}", tidegate_testkit::free_port()));
         load.run_on();
         assert!(redis.info("errorstat_READONLY:count=") > 0.0);
@@ -206,7 +209,7 @@ async fn on_redis_primary_demoted() {
 #[tokio::test(flavor = "multi_thread")]
 async fn on_redis_sentinel_fails_over_from_a_dead_primary() {
     let mut sentinels = Sentinels::start();
-    assert_survives(&sentinels.url(), Costs::SharesAndCounts, |_| {
+    assert_survives(&sentinels.url(), Costs::Nothing, |_| {
         sentinels.primary.kill();
         sentinels.wait_for_failover();
     })
@@ -216,7 +219,7 @@ async fn on_redis_sentinel_fails_over_from_a_dead_primary() {
 #[tokio::test(flavor = "multi_thread")]
 async fn on_redis_sentinel_fails_over_from_a_live_primary() {
     let sentinels = Sentinels::start();
-    assert_survives(&sentinels.url(), Costs::SharesAndCounts, |_| {
+    assert_survives(&sentinels.url(), Costs::Nothing, |_| {
         sentinels.sentinel.run::<()>("SENTINEL FAILOVER main");
         sentinels.wait_for_failover();
         // Sentinel leaves the old primary writable for a while, so the servers must move unprompted.
@@ -251,7 +254,7 @@ async fn on_redis_cluster_slots_migrated() {
 async fn on_redis_8_cluster_the_node_in_the_url_dies_and_its_replica_takes_over() {
     let mut cluster = Cluster::start(Flavour::Redis8);
     cluster.add_replica(Flavour::Redis8, 0);
-    assert_survives(&cluster.url(), Costs::SharesAndCounts, |_| {
+    assert_survives(&cluster.url(), Costs::Nothing, |_| {
         cluster.nodes[0].kill();
         wait_until("the failover", || {
             cluster.nodes[3].run::<String>("INFO replication").contains("role:master")

@@ -3,7 +3,10 @@
 mod chaos;
 mod connecting;
 mod dialling;
+mod outages;
 mod racing;
+mod relay;
+mod services;
 
 use serde_json::{Value, json};
 use tidegate_testkit::{Cluster, Flavour, Redis};

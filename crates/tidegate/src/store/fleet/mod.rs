@@ -149,7 +149,7 @@ impl Fleet {
         let (peek, mut reading) = (operations.first()?, readings.pop()?);
         let lacking = self.outage.review(peek, &reading, 0, (self.clock.now(), Access::Peek));
         for adjustment in [Adjustment::force(lacking), adjustment] {
-            peek.counter.rule.adjust(&mut reading.state, reading.now, adjustment, |_| true);
+            reading.adjust(&peek.counter.rule, adjustment);
         }
         Some(reading)
     }

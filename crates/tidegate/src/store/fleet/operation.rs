@@ -131,9 +131,21 @@ pub(crate) struct Reading {
     /// The store had no such counter, because it is new or has been lost.
     pub(crate) was_absent: bool,
     pub(crate) server: ServerId,
+    /// Set for a bucket whose adoption is [deferred](tidegate_core::Adoption::Deferred): the rule and state as stored.
+    pub(crate) stored: Option<Box<(Rule, State)>>,
 }
 
 impl Reading {
+    /// Changes it as the store would change the counter.
+    pub(crate) fn adjust(&mut self, rule: &Rule, adjustment: Adjustment) {
+        let Some((stored_rule, stored)) = self.stored.as_deref_mut() else {
+            return rule.adjust(&mut self.state, self.now, adjustment, |_| true);
+        };
+        stored_rule.adjust(stored, self.now, adjustment, |_| true);
+        self.state = stored.clone();
+        rule.adopt(stored_rule, &mut self.state, self.now);
+    }
+
     pub(crate) fn outcome(&self, operation: &Operation) -> Outcome {
         operation.counter.rule.outcome(
             &self.state,

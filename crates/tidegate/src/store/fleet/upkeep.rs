@@ -60,13 +60,15 @@ impl Fleet {
 
     pub(super) async fn exchange_news(&self) {
         let news = &self.outage.news;
-        let Some((cursor, ours)) = news.outgoing(!self.outage.knowledge.is_empty()) else { return };
-        let length = ours.len();
-        if let Ok(exchange) = self.shared.exchange_news(cursor, ours).await {
-            let now = self.clock.now();
-            news.exchanged(length, &exchange, now);
-            exchange.news.iter().for_each(|message| self.outage.hear(message, now));
-        }
+        let Some((cursor, ours)) = news.take_outgoing(!self.outage.knowledge.is_empty()) else {
+            return;
+        };
+        let Ok(exchange) = self.shared.exchange_news(cursor, ours.clone()).await else {
+            return news.put_back(&ours);
+        };
+        let now = self.clock.now();
+        news.exchanged(&exchange, now);
+        exchange.news.iter().for_each(|message| self.outage.hear(message, now));
     }
 
     /// Reads each known counter whose server has been replaced, which shows what that has lost. False if some

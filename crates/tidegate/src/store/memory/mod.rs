@@ -251,10 +251,7 @@ impl MemoryStore {
         adjustment: Adjustment,
         now: Micros,
     ) -> Outcome {
-        let shard = self.lock(self.shared.shard_of(key), now);
-        let mut state = shard.peek(&self.shared, key, rule);
-        rule.rule.adjust(&mut state, shard.now, adjustment, |_| true);
-        rule.rule.outcome(&state, shard.now, None)
+        self.lock(self.shared.shard_of(key), now).peek_adjusted(&self.shared, key, rule, adjustment)
     }
 
     pub(crate) fn clear(&self, key: Fingerprint, rule: &KnownRule, now: Micros) {

@@ -91,7 +91,7 @@ impl Shard {
     ) -> Outcome {
         // The charge may be from before a reload or a change of tier, so a bucket is not converted.
         let stored = self.stored_rule(shared, key, known).filter(|stored| stored.rule.is_bucket());
-        let (known, now) = (stored.as_ref().unwrap_or(known), self.now);
+        let (asked, known, now) = (&known.rule, stored.as_ref().unwrap_or(known), self.now);
         // The journal takes only the end of a sliding log, which must reach back to the hit that is refunded.
         if let Adjustment::Refund { receipt, .. } | Adjustment::Withdraw { receipt, .. } =
             adjustment
@@ -103,7 +103,12 @@ impl Shard {
         }
         self.visit(shared, key, known, |state, granted| {
             known.rule.adjust(state, now, adjustment, grower(shared, known, granted));
-            known.rule.outcome(state, now, None)
+            if stored.is_none() || !asked.is_bucket() {
+                return known.rule.outcome(state, now, None);
+            }
+            let mut restated = state.clone();
+            asked.adopt(&known.rule, &mut restated, now);
+            asked.outcome(&restated, now, None)
         })
     }
 
@@ -142,6 +147,26 @@ impl Shard {
             return state;
         }
         adopted(shared, slot.rule(), &known.rule, state, self.now).0
+    }
+
+    /// Answers as a refused charge and then [`adjust`](Self::adjust) would, and changes nothing.
+    pub(super) fn peek_adjusted(
+        &self,
+        shared: &Shared,
+        key: Fingerprint,
+        known: &KnownRule,
+        adjustment: Adjustment,
+    ) -> Outcome {
+        let (mut rule, mut state) = (known.clone(), self.peek(shared, key, known));
+        if let Some((stored_rule, stored)) = self.get(shared, key).filter(|_| !is_closed(known))
+            && adopted(shared, stored_rule.id, &known.rule, stored.clone(), self.now).1
+                == Adoption::Deferred
+        {
+            (rule, state) = (stored_rule, stored);
+        }
+        rule.rule.adjust(&mut state, self.now, adjustment, |_| true);
+        known.rule.adopt(&rule.rule, &mut state, self.now);
+        known.rule.outcome(&state, self.now, None)
     }
 
     fn state_of(&self, slot: &Slot) -> State {

@@ -185,7 +185,7 @@ impl Call {
                 let bytes: Vec<u8> = redis::from_redis_value(answer).unwrap_or_default();
                 let mut answer = Answer::new(&bytes, to.session.server)
                     .ok_or_else(|| ConnectionError::passing("its answer made no sense"))?;
-                to.session.set_time(answer.now, sent);
+                to.session.note_answer(&answer, sent, &to.context);
                 if !answer.did_nothing() {
                     for decision in self.decisions {
                         let readings = answer.decision(&decision.operations).ok_or_else(|| {

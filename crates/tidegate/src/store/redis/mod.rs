@@ -17,8 +17,8 @@ mod settings;
 #[cfg(test)]
 mod tests;
 mod upkeep;
-mod waiting;
 mod verify;
+mod waiting;
 mod wire;
 
 use std::{

@@ -83,11 +83,19 @@ impl Session {
             return Err(ConnectionError::passing("it answers more slowly than the timeout"));
         }
         let answer = Answer::new(&answer, self.server);
-        self.set_time(
-            answer.ok_or(ConnectionError::passing("its answer made no sense"))?.now,
+        self.note_answer(
+            &answer.ok_or(ConnectionError::passing("its answer made no sense"))?,
             sent,
+            context,
         );
         Ok(())
+    }
+
+    /// Takes the time from the script's answer, unless that is a test's.
+    pub(super) fn note_answer(&self, answer: &Answer<'_>, asked: Instant, context: &Context) {
+        if !context.clock.is_manual() {
+            self.set_time(answer.now, asked);
+        }
     }
 
     pub(super) fn set_time(&self, told: Micros, asked: Instant) {

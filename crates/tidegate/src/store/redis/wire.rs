@@ -8,7 +8,7 @@ use std::sync::{Arc, LazyLock};
 use foldhash::HashMap;
 use redis::{Cmd, Script};
 use smallvec::SmallVec;
-use tidegate_core::{MAX_COUNT, MAX_TIME, Micros, Rule, SECOND, State, Terms};
+use tidegate_core::{Adoption, MAX_COUNT, MAX_TIME, Micros, Rule, SECOND, State, Terms};
 
 use crate::store::fleet::{
     Action, CounterId, Loss, Operation, Operations, Reading, Readings, ServerId,
@@ -181,9 +181,10 @@ impl<'a> Answer<'a> {
         self.rest = &self.rest[usize::from(was_absent)..];
         let [verdict] = self.bytes()?;
         let leased = if verdict == 2 { self.number()? } else { 0 };
+        let mut stored = None;
         let (state, written_at) = match self.bytes()? {
             [0] => (State::default(), 0),
-            _ if self.bytes()? == *b"b" => self.bucket(rule)?,
+            _ if self.bytes()? == *b"b" => self.bucket(rule, &mut stored)?,
             _ => {
                 let (entries, _total) = (u16::from_be_bytes(self.bytes()?), self.number()?);
                 let hits = (0..entries).map(|_| Some((self.number()?, self.number()?)));
@@ -196,11 +197,23 @@ impl<'a> Answer<'a> {
             }
         };
         let now = self.now.max(written_at);
-        Some(Reading { fits: verdict > 0, leased, state, now, was_absent, server: self.server })
+        Some(Reading {
+            fits: verdict > 0,
+            leased,
+            state,
+            now,
+            was_absent,
+            server: self.server,
+            stored,
+        })
     }
 
     /// A bucket in the terms of `rule`, whichever rule it is stored under, and when it was written.
-    fn bucket(&mut self, rule: &Rule) -> Option<(State, Micros)> {
+    fn bucket(
+        &mut self,
+        rule: &Rule,
+        deferred: &mut Option<Box<(Rule, State)>>,
+    ) -> Option<(State, Micros)> {
         let (at, missing) = (self.number()?.min(MAX_TIME), (self.number()?, self.number()?));
         let (tokens, micros, burst) = (self.number()?, self.number()?, self.number()?);
         let Terms::Bucket { tokens: our_tokens, micros: our_micros, .. } = rule.terms() else {
@@ -212,7 +225,10 @@ impl<'a> Answer<'a> {
         let stored =
             Rule::from_terms(Terms::Bucket { tokens, micros, burst, ceiling: (burst, 0) })?;
         let mut state = stored.bucket_state(at, missing)?;
-        rule.adopt(&stored, &mut state, self.now.max(at));
+        let as_stored = state.clone();
+        if rule.adopt(&stored, &mut state, self.now.max(at)) == Adoption::Deferred {
+            *deferred = Some(Box::new((stored, as_stored)));
+        }
         Some((state, at))
     }
 }

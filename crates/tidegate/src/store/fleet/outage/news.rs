@@ -61,34 +61,39 @@ impl News {
         self.heard_since.fetch_max(now, Relaxed);
     }
 
-    /// The cursor and the message for the next exchange. `None` if this node has nothing to say or to listen for.
-    pub(in crate::store::fleet) fn outgoing(&self, is_listening: bool) -> Option<(u64, Vec<u8>)> {
-        let (outbox, mut cursor) = (self.outbox.lock(), self.cursor.lock());
-        if outbox.items.is_empty() && !outbox.has_overflowed {
-            if !is_listening {
-                *cursor = None;
-                self.heard_until.store(0, Relaxed);
-            }
-            return is_listening.then(|| (cursor.unwrap_or(0), Vec::new()));
+    /// Takes the cursor and the message for the next exchange. `None` if this node has nothing to say or to listen for.
+    pub(in crate::store::fleet) fn take_outgoing(
+        &self,
+        is_listening: bool,
+    ) -> Option<(u64, Vec<u8>)> {
+        let Outbox { items, has_overflowed } = std::mem::take(&mut *self.outbox.lock());
+        let mut cursor = self.cursor.lock();
+        if !items.is_empty() || has_overflowed {
+            return Some((
+                cursor.unwrap_or(0),
+                [&[FORMAT, has_overflowed.into()], &items[..]].concat(),
+            ));
         }
-        Some((
-            cursor.unwrap_or(0),
-            [&[FORMAT, outbox.has_overflowed.into()], &outbox.items[..]].concat(),
-        ))
+        if !is_listening {
+            *cursor = None;
+            self.heard_until.store(0, Relaxed);
+            return None;
+        }
+        Some((cursor.unwrap_or(0), Vec::new()))
     }
 
-    /// Notes that a message of `length` bytes has gone out.
-    pub(in crate::store::fleet) fn exchanged(
-        &self,
-        length: usize,
-        exchange: &Exchange,
-        now: Micros,
-    ) {
-        let (mut outbox, mut cursor) = (self.outbox.lock(), self.cursor.lock());
-        let sent = length.saturating_sub(2);
-        outbox.has_overflowed &= length == 0 || sent < outbox.items.len();
-        outbox.items.drain(..sent);
-        if cursor.replace(exchange.cursor).is_some() && exchange.has_gap {
+    /// Keeps for the next exchange a message that may not have gone out. Hearing it twice does no harm.
+    pub(in crate::store::fleet) fn put_back(&self, message: &[u8]) {
+        let [_, has_overflowed, items @ ..] = message else { return };
+        let mut outbox = self.outbox.lock();
+        outbox.items.splice(..0, items.iter().copied());
+        outbox.has_overflowed |=
+            *has_overflowed == 1 || outbox.items.len() > 2 * ITEM_BYTES * MAX_ITEMS;
+        outbox.items.truncate(2 * ITEM_BYTES * MAX_ITEMS);
+    }
+
+    pub(in crate::store::fleet) fn exchanged(&self, exchange: &Exchange, now: Micros) {
+        if self.cursor.lock().replace(exchange.cursor).is_some() && exchange.has_gap {
             self.note_gap(now);
         }
         self.heard_until.store(now.max(1), Relaxed);

@@ -149,6 +149,10 @@ while cursor <= last_byte do
       if all_fit and fit and costs[nth] > 0 then
         log.charge(rule, KEYS[key], logs[key], costs[nth])
       end
+      if now ~= real_now then
+        now, logs[key] = real_now, nil
+        read_log(rule, key)
+      end
       local needed = max(costs[nth], 1) + max(keeps[nth], 0)
       local readable, sketch = pcall(log.sketch, rule, KEYS[key], logs[key], needed)
       value = readable and sketch
@@ -163,9 +167,7 @@ while cursor <= last_byte do
     answer[length + 1], answer[length + 2] = was_absent and WAS_ABSENT .. verdict or verdict, value or ABSENT
     length = length + 2
   end
-  if now ~= real_now then
-    now, logs = real_now, {}
-  end
+  now = real_now
 end
 
 -- Redis 8.4 and Valkey 9.1 can write many keys, with a time to live, in one command.
