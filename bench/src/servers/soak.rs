@@ -17,12 +17,16 @@ use crate::process::{memory, tidegate};
 const MINUTES: u64 = 10;
 const RATE: u64 = 100;
 const PERMITS: u64 = 30;
+/// The busier customers use this up, each at another time.
+const QUOTA: u64 = 4_000;
+const CUSTOMERS: usize = 20;
 
 fn policy(edition: u64) -> String {
     format!(
         "limits:
   - {{name: total, match: {{path: /total}}, rate: {RATE}/s}}
   - {{name: running, match: {{path: /slow}}, concurrency: {PERMITS}, queue: 10, max_wait: 1s}}
+  - {{name: quota, match: {{path: /quota}}, key: header.x-customer, rate: {QUOTA}/month}}
   - {{name: per-user, key: header.x-user, rate: {}/s}}",
         10 + edition % 7
     )
@@ -71,6 +75,7 @@ struct Tally {
     failed: AtomicU64,
     hung_up: AtomicU64,
     admitted_by_total: AtomicU64,
+    admitted_by_quota: [AtomicU64; CUSTOMERS],
     is_over: AtomicBool,
 }
 
@@ -79,9 +84,11 @@ async fn keep_sending(nodes: &[Node], tally: &Tally, path: &str, seed: u64) {
     let (client, mut random) = (client(), fastrand::Rng::with_seed(seed));
     while !tally.is_over.load(SeqCst) {
         let url = format!("http://127.0.0.1:{}{path}", nodes[random.usize(..nodes.len())].ports[2]);
+        let customer = random.usize(..CUSTOMERS).min(random.usize(..CUSTOMERS));
         let exchange = async {
-            let response =
-                client.post(url).header("x-user", random.u64(..)).body("work").send().await?;
+            let request =
+                client.post(url).header("x-user", random.u64(..)).header("x-customer", customer);
+            let response = request.body("work").send().await?;
             let status = response.status().as_u16();
             response.bytes().await.map(|_| status)
         };
@@ -91,6 +98,9 @@ async fn keep_sending(nodes: &[Node], tally: &Tally, path: &str, seed: u64) {
             30_000
         });
         match tokio::time::timeout(gives_up_after, exchange).await {
+            Ok(Ok(200)) if path == "/quota" => {
+                _ = tally.admitted_by_quota[customer].fetch_add(1, SeqCst)
+            }
             Ok(Ok(200)) => _ = tally.admitted_by_total.fetch_add((path == "/total").into(), SeqCst),
             Ok(Ok(429 | 503)) => {}
             Ok(Err(error)) if error.is_connect() => continue,
@@ -120,7 +130,13 @@ fn make_trouble(
         match step % 12 {
             2 => {
                 redis.freeze(true);
-                sleep(Duration::from_secs(3));
+                sleep(Duration::from_secs(1));
+                // Every other time, a node restarts in the middle of the outage.
+                if step % 24 == 2 {
+                    programs[1].terminate();
+                    programs[1] = restart(1);
+                }
+                sleep(Duration::from_secs(2));
                 redis.freeze(false);
                 faults += 1;
             }
@@ -142,6 +158,18 @@ fn make_trouble(
         }
     }
     (faults, held)
+}
+
+/// What each customer has used, as a new node finds it in Redis.
+fn stored_quotas(redis: &Redis, runtime: &tokio::runtime::Runtime) -> [u64; CUSTOMERS] {
+    let engine = tidegate::Engine::builder(policy(0).parse().expect("a valid policy"));
+    let engine = engine.redis(redis.url().parse().expect("a URL")).build().expect("a Redis");
+    std::array::from_fn(|customer| {
+        let request =
+            tidegate::Request::new().with("header.x-customer", customer.to_string()).only("quota");
+        let key = engine.admin().keys_of(&request).expect("a key").remove(0);
+        runtime.block_on(engine.admin().look_up(&key)).expect("a Redis").used
+    })
 }
 
 pub(crate) fn run() {
@@ -179,7 +207,7 @@ pub(crate) fn run() {
             tally.is_over.store(true, SeqCst);
             outcome
         });
-        let paths = [("/total", 8), ("/slow", 48), ("/other", 8)]
+        let paths = [("/total", 8), ("/slow", 48), ("/other", 8), ("/quota", 2)]
             .map(|(path, clients)| vec![path; clients])
             .concat();
         runtime.block_on(join_all(
@@ -194,7 +222,7 @@ pub(crate) fn run() {
     println!("{sent} requests: {failed} failed, and {hung_up} were hung up on");
     println!(
         "`total` admitted {admitted}, where it allows {exact}, and the manual {} more for the outages",
-        2 * RATE * faults
+        RATE * faults
     );
     println!("MiB held by the node that was never restarted, minute by minute: {held:?}");
 
@@ -215,6 +243,13 @@ pub(crate) fn run() {
         taken == PERMITS
     });
     println!("Every permit was free {:.1} s after the load", quiet.elapsed().as_secs_f64());
+    wait_until("every debt", || {
+        (0..3).all(|nth| metric(nth, "tidegate_redis_unsettled_counters") == 0.0)
+    });
+    let admitted_by_quota = tally.admitted_by_quota.each_ref().map(|count| count.load(SeqCst));
+    let stored = stored_quotas(&redis, &runtime);
+    println!("`quota` of {QUOTA} admitted {admitted_by_quota:?}");
+    println!("Redis holds            {stored:?}");
     // The backend's connections are kept for use again, and go with it.
     runtime.shutdown_background();
     let runtime =
@@ -225,6 +260,8 @@ pub(crate) fn run() {
     println!("That node is back to the {idle_tasks} tasks that it started with");
 
     assert_eq!(failed, 0);
-    assert!((exact * 9 / 10..=exact + 2 * RATE * faults).contains(&admitted));
+    assert_eq!(stored, admitted_by_quota);
+    assert!(stored.iter().all(|used| *used <= QUOTA + QUOTA / 20));
+    assert!((exact * 9 / 10..=exact + RATE * faults).contains(&admitted));
     assert!(held[held.len() - 1] <= held[2] + held[2] / 10 + 2, "memory grew");
 }

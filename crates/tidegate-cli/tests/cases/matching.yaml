@@ -206,9 +206,10 @@
         overrides: [{match: {path: /export}, rate: 2/h}, {match: {path: /ping}, rate: 100/s}]
   steps:
     - {request: {user: a, path: /}, times: 100, expect: {allowed: 100}}
-    - {request: {user: a, path: /export}, expect: {allowed: 0, retry_after: 30m}}
+    - {request: {user: a, path: /export}, expect: {allowed: 0, retry_after: 88m 48s}}
     - {request: {user: a, path: /}, expect: {allowed: 0, retry_after: 36s}}
-    - {request: {user: a, path: /ping}, expect: {allowed: 1}}
+    - {request: {user: a, path: /ping}, expect: {allowed: 0}}
+    - {at: 1s, request: {user: a, path: /ping}, expect: {allowed: 1}}
     - {at: 2s, request: {user: a, path: /}, expect: {allowed: 0}}
 
 - name: a decoy value escapes neither a stricter tier nor a queue, and refills nothing

@@ -33,6 +33,8 @@ enum Costs {
     Nothing,
     /// The charges whose calls were on a connection when it broke. A client has one such call each time.
     CallsInFlight(u64),
+    /// Some of the charges that were made while two servers were both primaries.
+    Overlap,
 }
 
 const CLIENTS: usize = 6;
@@ -52,6 +54,7 @@ async fn assert_survives(url: &str, costs: Costs, fault: impl FnOnce(&Load<'_>) 
     let servers: [Server; 2] =
         fleet(POLICY, &format!("--threads 1 --redis {url} --redis-timeout {TIMEOUT:?}")).await;
     let (answered, is_over) = (AtomicU64::new(0), AtomicBool::new(false));
+    let during_fault = AtomicU64::new(0);
     let (capped, metered, longest) = (Cell::new(0), Cell::new(0), Cell::new(Duration::ZERO));
     let client = async |nth: usize| {
         let (on, admitted) = if nth < 2 { ("cap", &capped) } else { ("meter", &metered) };
@@ -70,7 +73,9 @@ async fn assert_survives(url: &str, costs: Costs, fault: impl FnOnce(&Load<'_>) 
         std::thread::scope(|scope| {
             let faulting = scope.spawn(|| {
                 Load(&answered).run_on();
+                let before = answered.load(SeqCst);
                 fault(&Load(&answered));
+                during_fault.store(answered.load(SeqCst) - before, SeqCst);
             });
             let recovery = async {
                 while !faulting.is_finished() {
@@ -110,7 +115,11 @@ async fn assert_survives(url: &str, costs: Costs, fault: impl FnOnce(&Load<'_>) 
             async || server.metrics().await.contains("tidegate_redis_unsettled_counters 0");
         eventually("the debts to be paid", is_settled).await;
     }
-    let missed = if let Costs::CallsInFlight(breaks) = costs { breaks * CLIENTS as u64 } else { 0 };
+    let missed = match costs {
+        Costs::Nothing => 0,
+        Costs::CallsInFlight(breaks) => breaks * CLIENTS as u64,
+        Costs::Overlap => during_fault.load(SeqCst).min(metered.get()),
+    };
     eventually("all to be charged once", async || {
         let peek = json!({"attributes": {"on": "meter"}, "cost": 0, "peek": true});
         let (_, meters) = servers[0].check(peek).await;
@@ -219,7 +228,7 @@ async fn on_redis_sentinel_fails_over_from_a_dead_primary() {
 #[tokio::test(flavor = "multi_thread")]
 async fn on_redis_sentinel_fails_over_from_a_live_primary() {
     let sentinels = Sentinels::start();
-    assert_survives(&sentinels.url(), Costs::Nothing, |_| {
+    assert_survives(&sentinels.url(), Costs::Overlap, |_| {
         sentinels.sentinel.run::<()>("SENTINEL FAILOVER main");
         sentinels.wait_for_failover();
         // Sentinel leaves the old primary writable for a while, so the servers must move unprompted.

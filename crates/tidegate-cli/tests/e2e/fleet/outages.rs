@@ -139,7 +139,12 @@ async fn on_redis_restarted_empty_usage_is_put_back_and_a_reset_holds() {
 async fn on_redis_an_evicted_counter_is_put_back_before_it_admits_anything() {
     let redis = Redis::start();
     let [one, other] = fleet(POLICY, &flags(&redis.url())).await;
-    assert_eq!([spend(&one, "ann", 9_000).await.0, spend(&one, "bob", 9_000).await.0], [200, 200]);
+    for _ in 0..9 {
+        assert_eq!(
+            [spend(&one, "ann", 1_000).await.0, spend(&one, "bob", 1_000).await.0],
+            [200, 200]
+        );
+    }
     for key in redis.run::<Vec<String>>("KEYS *:*:*:*") {
         redis.run::<()>(&format!("DEL {key}"));
     }

@@ -97,13 +97,19 @@ impl Fleet {
     pub(super) async fn pay_debts(&self) {
         let (servers, now, backlog) = (self.servers(), self.clock.now(), &self.outage.backlog);
         self.outage.prepare_payments(|tag| servers[tag.index()], now);
-        let pay = async |queued: &Queued| match self.send(queued.guarded(), None).await {
-            Ok(_) => backlog.answered(queued, true),
-            Err(Undecided::Split | Undecided::Unreadable) => backlog.answered(queued, false),
-            Err(Undecided::NotRun | Undecided::Unanswered(_)) => {}
+        // A refund must not overtake the debt that it is about, so each counter's go one after another.
+        let pay = async |list: &Vec<Queued>| {
+            for queued in list {
+                match self.send(queued.guarded(), None).await {
+                    Ok(_) => backlog.answered(queued, true),
+                    Err(Undecided::Split | Undecided::Unreadable) => {
+                        return backlog.answered(queued, false);
+                    }
+                    Err(Undecided::NotRun | Undecided::Unanswered(_)) => return,
+                }
+            }
         };
         for batch in backlog.due(|id| servers[id.tag.index()].is_some(), now).chunks(AT_ONCE) {
-            // One at a time they join the queue, so each counter's keep their order.
             join_all(batch.iter().map(pay)).await;
         }
     }

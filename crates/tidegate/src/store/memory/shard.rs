@@ -356,6 +356,7 @@ impl Shard {
             })
         };
         if 4 * live <= 3 * self.len()
+            || self.table.bytes() > 4 * Table::bytes_for(live)
             || !self.spilled.is_empty() && self.table.iter().any(is_large_and_idle)
         {
             let booked = self.table.bytes();

@@ -107,17 +107,17 @@ impl Backlog {
         self.table.with(id, |shard| shard.remove(id));
     }
 
-    /// Copies of those that can be sent, with each counter's in their order.
+    /// Copies of those that can be sent, in a list for each counter.
     pub(in crate::store::fleet) fn due(
         &self,
         can_send: impl Fn(&CounterId) -> bool,
         now: Micros,
-    ) -> Vec<Queued> {
+    ) -> Vec<Vec<Queued>> {
         let mut due = Vec::new();
         self.table.retain(|id, list| {
             list.retain(|queued| now < queued.expires && queued.failures < MAX_FAILURES);
             if can_send(id) {
-                due.extend_from_slice(list);
+                due.push(list.clone());
             }
             !list.is_empty()
         });

@@ -154,6 +154,7 @@ impl Outage {
 
     pub(super) fn forget_all(&self) {
         self.knowledge.table.retain(|_, _| false);
+        self.news.take_outgoing(false);
         self.overdrafts.table.retain(|_, _| false);
         self.backlog.table.retain(|_, _| false);
     }

@@ -1,7 +1,7 @@
 //! What a node owes the store and knows of it, in a form that outlives the process. Its JSON is stored data.
 
 use serde::{Deserialize, Serialize};
-use tidegate_core::{Micros, Rule, State, Terms};
+use tidegate_core::{MAX_PERIOD, Micros, Rule, State, Terms};
 
 use super::{
     Outage, Queued,
@@ -71,7 +71,11 @@ impl SavedCounter {
 
     fn restore(&self) -> Option<Counter> {
         let rule = match (Terms::from_numbers(self.rule.0, self.rule.1)?, self.window_end) {
-            (Terms::Fixed { limit, period: None }, Some(end)) => Rule::window_until(limit, end),
+            (Terms::Fixed { limit, period }, Some(end))
+                if period.is_none_or(|period| period > MAX_PERIOD) =>
+            {
+                Rule::window_until(limit, end)
+            }
             (terms, _) => Rule::from_terms(terms)?,
         };
         Some(Counter { id: self.id, rule: rule.into(), is_long: self.is_long })

@@ -88,7 +88,7 @@ while cursor <= last_byte do
       local marker, known_at, survived, stamp
       marker, known_at, survived, stamp, cursor = unpack_from(">I7I7I7I7", decisions, cursor)
       cost, stamp, values[marker] = restoration(values[marker], cost, known_at, survived, stamp)
-      lives[marker], keep = MARKER_LIFE, -2 ^ 52
+      lives[marker], keep = MARKER_LIFE, -MAX_COUNT
       if cost < 0 then
         cost, receipt = -cost, stamp
       elseif cost > 0 and rule.period then

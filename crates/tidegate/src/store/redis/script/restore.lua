@@ -4,7 +4,7 @@
 -- The latest knowledge wins, and a node that brings it changes the counter only by the difference.
 
 local MARKER_VALUE = ">BBI7I7I7I7I7"
-local MARKER_LIFE = 600e6
+local MARKER_LIFE, MAX_COUNT = 600e6, 1e14
 
 -- Returns by how much the counter has to change, the receipt of what was put back, and the new marker.
 local function restoration(marker, known, known_at, survived, receipt)
