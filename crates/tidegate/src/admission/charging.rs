@@ -109,7 +109,11 @@ impl Admission<'_> {
         self.doubts.extend_from_slice(&charged.doubts);
         for (nth, (&at, &answer)) in self.asked.iter().zip(&charged.answers).enumerate() {
             let entry = &mut self.entries[at];
-            entry.answer = answer;
+            // A counter that was not asked this time stands as the last try found it.
+            let is_hidden = answer.is_some_and(|answer| !answer.is_for_client());
+            if !is_hidden || charged.is_admitted || entry.ran_out() || entry.answer.is_none() {
+                entry.answer = answer;
+            }
             // A request that waits for a permit has to keep asking for it.
             entry.is_offline |=
                 charged.in_doubt.contains(&nth) && !entry.charge.binding.holds_permits();

@@ -67,6 +67,8 @@ pub(super) struct Audit {
     /// A connection closed while it owed an answer, so nobody knows whether that call ran.
     pub(super) has_lost_answer: bool,
     pub(super) has_been_emptied: bool,
+    /// What unanswered calls had charged by then. A node may put that back, and its own node pay it again.
+    pub(super) lost_in_flight: u64,
     /// The store takes time, so the moment of a charge is not known.
     pub(super) is_slow: bool,
     /// A reload may take away the limit that a request was waiting for.
@@ -173,9 +175,9 @@ impl Audit {
     /// Once everything has ended.
     pub(super) fn check_usage(&self, user: usize, metered: u64, permits: u64) {
         let Account { metered: [least, most], ever_charged, .. } = self.accounts[user];
-        // Where it cannot be known what the store had, a charge or a refund may be missed, and is never repeated.
+        // Where it cannot be known what the store had, a charge or a refund may be missed.
         let is_exact = !self.has_lost_answer && !self.has_been_emptied;
-        let most = if is_exact { most } else { ever_charged };
+        let most = if is_exact { most } else { ever_charged + self.lost_in_flight as i64 };
         assert!(
             metered as i64 <= most,
             "something was charged twice: {metered} for at most {most}"

@@ -3,6 +3,7 @@
 use super::Dice;
 use crate::Policy;
 
+pub(super) const METER: u64 = 1_000_000;
 /// What the limit `quota` admits for each user in a run.
 pub(super) const QUOTA: u64 = 9;
 /// What the limit `permits` admits at once for each user.

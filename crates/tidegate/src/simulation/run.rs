@@ -416,6 +416,11 @@ impl Run {
         self.audit.has_had_fault = true;
         if is_emptied {
             self.audit.has_been_emptied = true;
+            self.audit.lost_in_flight = self
+                .server
+                .iter()
+                .map(|server| server.lock().unanswered.load(std::sync::atomic::Ordering::Relaxed))
+                .sum();
             self.links[0].purge().unwrap();
         } else {
             self.with_server(|server| server.is_frozen = !server.is_frozen);

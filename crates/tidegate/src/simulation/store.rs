@@ -3,7 +3,10 @@
 use std::{
     collections::{BTreeMap, HashMap, VecDeque},
     future::poll_fn,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     task::Poll,
     time::Duration,
 };
@@ -52,6 +55,8 @@ pub(super) struct Server {
     pub(super) nodes: u64,
     /// How many times a counter has been written.
     pub(super) writes: u64,
+    /// How much the calls that ran and were not answered in time had for the limit `meter`.
+    pub(super) unanswered: Arc<AtomicU64>,
     versions: u64,
 }
 
@@ -151,8 +156,18 @@ impl SharedStore for Link {
             operations.iter().filter(|operation| !matches!(operation.action, Action::Peek)).count();
         self.server.lock().writes += writes as u64;
         let (clock, late_answers) = (self.clock.clone(), self.late_answers.clone());
+        let unanswered = self.server.lock().unanswered.clone();
         self.send_call(move |data, delivery| {
             let server = data.server;
+            if delivery == Delivery::Unanswered {
+                let is_metered = |operation: &&Operation| {
+                    operation.counter.rule.capacity() == super::policies::METER
+                };
+                unanswered.fetch_add(
+                    operations.iter().filter(is_metered).map(|operation| operation.amount).sum(),
+                    Relaxed,
+                );
+            }
             let mut run = || data.counters.decide(&operations, clock.now(), server);
             let outcome = match delivery {
                 Delivery::Answered => {

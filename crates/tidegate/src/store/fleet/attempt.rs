@@ -15,7 +15,7 @@ use super::{
     Action, Counter, CounterId, Decider, Fleet, Operation, Operations, Reading, Readings,
     SharedRule, Undecided, amounts_taken,
     cache::{Cached, Prepayment, Question, Refresh},
-    outage::{Draw, undoing},
+    outage::{Draw, catching_up, undoing},
 };
 use crate::{
     policy::spec::OnStoreError,
@@ -401,9 +401,9 @@ impl<'a> Attempt<'a> {
         let (rule, now, mut without) =
             (&operation.counter.rule, reading.now, reading.state.clone());
         rule.refund(&mut without, now, taken, rule.receipt(&reading.state, now));
-        rule.adjust(&mut without, now, Adjustment::force(lacking), |_| true);
+        rule.adjust(&mut without, now, catching_up(rule, lacking), |_| true);
         if rule.fits(&without, now, operation.needed().saturating_add(reading.leased)) {
-            return rule.adjust(&mut reading.state, now, Adjustment::force(lacking), |_| true);
+            return rule.adjust(&mut reading.state, now, catching_up(rule, lacking), |_| true);
         }
         self.fleet.outage.defer_operation(undoing(operation, reading, taken), self.began);
         (reading.fits, reading.leased, reading.state) = (false, 0, without);

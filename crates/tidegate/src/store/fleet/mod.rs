@@ -79,7 +79,11 @@ impl Fleet {
         let (operations, mut readings) = self.shared.decide(operations, waited).await?;
         let taken = amounts_taken(&operations, &readings);
         for ((operation, reading), taken) in operations.iter().zip(&readings).zip(taken) {
-            self.outage.review(operation, reading, taken, (asked, Access::Write));
+            let lacking = self.outage.review(operation, reading, taken, (asked, Access::Write));
+            // The charge that this refund is about has been lost, and is yet to be put back.
+            if lacking > 0 && reading.was_absent && operation.action.is_refund() {
+                self.outage.defer_operation(operation.clone(), asked);
+            }
             self.cache.learn(operation, reading, asked, false);
         }
         readings.pop().ok_or(Undecided::NotRun)

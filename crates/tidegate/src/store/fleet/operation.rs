@@ -77,6 +77,10 @@ pub(crate) enum Action {
 }
 
 impl Action {
+    pub(crate) fn is_refund(self) -> bool {
+        matches!(self, Self::Refund { .. } | Self::Withdraw { .. })
+    }
+
     /// Whether it is a request's own charge, which is made only if it fits.
     pub(crate) fn is_charge(self) -> bool {
         matches!(self, Self::Charge | Self::Shadow | Self::Lease(_))

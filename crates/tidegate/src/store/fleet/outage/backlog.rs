@@ -65,8 +65,7 @@ impl Backlog {
 
     pub(super) fn push(&self, queued: Queued) {
         let id = queued.operation.counter.id;
-        let is_refund =
-            matches!(queued.operation.action, Action::Refund { .. } | Action::Withdraw { .. });
+        let is_refund = queued.operation.action.is_refund();
         self.table.with(&id, |shard| {
             // There is room for every overdraft beside every counter that is known.
             let has_room = match shard.get(&id) {

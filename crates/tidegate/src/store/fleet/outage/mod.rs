@@ -160,6 +160,13 @@ impl Outage {
     }
 }
 
+/// Adds to a counter the usage that the store lacks. That may have been admitted at another rate, and a slow
+/// bucket would take very long to repay it, so a bucket is only emptied.
+pub(super) fn catching_up(rule: &Rule, lacking: u64) -> Adjustment {
+    let ceiling = if rule.is_bucket() { rule.most_at_once() } else { tidegate_core::MAX_COUNT };
+    Adjustment::Force { amount: lacking, ceiling }
+}
+
 /// The refund of all that an operation took.
 pub(super) fn undoing(operation: &Operation, reading: &Reading, taken: u64) -> Operation {
     let receipt = operation.counter.rule.receipt(&reading.state, reading.now);

@@ -3,7 +3,7 @@
 use tidegate_core::{Adjustment, Ask, MAX_COUNT, Micros, Outcome, Retry, Rule, SECOND, State};
 
 use super::{
-    Draw, Queued,
+    Draw, Queued, catching_up,
     knowledge::{Known, unannounced},
     table::{ENTRIES_PER_SHARD, Table},
 };
@@ -88,7 +88,7 @@ impl Overdraft {
                 (left - spare).saturating_add(start.owed.saturating_mul(draw.nodes)),
             );
         }
-        charge(&mut state, start.owed);
+        rule.adjust(&mut state, time, catching_up(rule, start.owed), |_| true);
         Self {
             counter: draw.counter.clone(),
             offset: time as i64 - draw.now as i64,

@@ -1,7 +1,7 @@
 //! What a node owes the store and knows of it, in a form that outlives the process. Its JSON is stored data.
 
 use serde::{Deserialize, Serialize};
-use tidegate_core::{MAX_PERIOD, Micros, Rule, State, Terms};
+use tidegate_core::{MAX_PERIOD, Micros, Quota, Rule, State, Terms};
 
 use super::{
     Outage, Queued,
@@ -19,6 +19,7 @@ pub(crate) struct SavedOutage {
 struct SavedCounter {
     id: CounterId,
     is_long: bool,
+    holds_permits: bool,
     rule: (u8, [u64; 5]),
     /// For a fixed window. Calendars are not saved, because only this one window matters.
     window_end: Option<Micros>,
@@ -64,6 +65,7 @@ impl SavedCounter {
         Self {
             id: *id,
             is_long: *is_long,
+            holds_permits: rule.holds_permits(),
             rule: rule.terms().to_numbers(),
             window_end: rule.window_end(time),
         }
@@ -75,6 +77,9 @@ impl SavedCounter {
                 if period.is_none_or(|period| period > MAX_PERIOD) =>
             {
                 Rule::window_until(limit, end)
+            }
+            (Terms::ShortLog { limit, period }, _) if self.holds_permits => {
+                Quota::permits(limit, period).fraction(1, 1)
             }
             (terms, _) => Rule::from_terms(terms)?,
         };
