@@ -82,6 +82,8 @@ impl Counters {
         match *action {
             Action::Peek => {}
             Action::Clear => {
+                let loss = Loss { known_at: now, survived: 0, receipt: 0 };
+                self.markers.insert(id, Marker { written: now, known: 0, loss });
                 self.values
                     .entry(id)
                     .and_modify(|value| *value = (counter.rule.clone(), State::default()));
@@ -92,6 +94,7 @@ impl Counters {
             }
             Action::Refund { .. } | Action::Withdraw { .. } => {}
             Action::Restore(loss) => self.restore(counter, amount, loss, now),
+            Action::Debt { stamp } if may_change => self.charge_at(counter, amount, stamp, now),
             Action::Force if may_change => {
                 self.charge(counter, Adjustment::Force { amount, ceiling: *keep }, now)
             }
@@ -157,7 +160,8 @@ impl Counters {
             if added > 0 {
                 new.loss.receipt = old.loss.receipt;
             }
-            if (old.loss.known_at, old.known) > (loss.known_at, known) {
+            let was_cleared = old.loss.known_at == loss.known_at && old.known == 0;
+            if was_cleared || (old.loss.known_at, old.known) > (loss.known_at, known) {
                 (new.loss.known_at, new.known) = (old.loss.known_at, old.known);
             }
         }
@@ -165,11 +169,15 @@ impl Counters {
         let Some(more) = new.added().checked_sub(added) else {
             return self.refund(counter.id, added - new.added(), new.loss.receipt, None, now);
         };
+        self.charge_at(counter, more, if more > 0 { new.loss.receipt } else { now }, now);
+    }
+
+    fn charge_at(&mut self, counter: &Counter, amount: u64, stamp: Micros, now: Micros) {
         let mut time = now;
-        if more > 0 && !matches!(counter.rule.terms(), Terms::Bucket { .. } | Terms::Fixed { .. }) {
+        if !matches!(counter.rule.terms(), Terms::Bucket { .. } | Terms::Fixed { .. }) {
             let newest = counter.rule.receipt(&self.view(counter, now).0, now);
-            time = now.min(new.loss.receipt).max(newest);
+            time = now.min(stamp).max(newest);
         }
-        self.charge(counter, Adjustment::force(more), time);
+        self.charge(counter, Adjustment::force(amount), time);
     }
 }

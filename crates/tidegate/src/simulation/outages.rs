@@ -186,6 +186,73 @@ fn a_request_is_settled_whether_it_ends_before_or_after_its_debt_is_paid() {
 }
 
 #[test]
+fn an_old_reset_cancels_no_debt_of_a_node_that_hears_of_it_late() {
+    let scene = Scene::new("rate: 1000/month");
+    let admin = scene.engine(0).admin();
+    block_on(admin.reset(&admin.keys_of(&Request::new().only("l")).unwrap()[0])).unwrap();
+    assert_eq!(scene.admits(1, 1), 1);
+    for _ in 0..3 {
+        scene.nodes[0].1.run_tasks();
+        scene.clock.advance(Duration::from_secs(1));
+    }
+    scene.freeze(true);
+    assert_eq!(scene.admits(1, 20), 20);
+    scene.freeze(false);
+    scene.wait(1);
+    assert_eq!(scene.stored(), 21);
+}
+
+#[test]
+fn what_a_node_has_heard_does_not_last_through_a_long_outage() {
+    let scene = Scene::new("rate: 1000/month");
+    assert_eq!(scene.admits(0, 1), 1);
+    scene.wait(1);
+    scene.freeze(true);
+    scene.wait(61);
+    assert_eq!(scene.admits(0, 999), 25);
+}
+
+#[test]
+fn a_debt_to_a_sliding_limit_stops_counting_when_it_would_have() {
+    let scene = Scene::new("rate: 1000/h, algorithm: sliding_log");
+    scene.wait(1);
+    scene.freeze(true);
+    assert_eq!(scene.admits(0, 20), 20);
+    scene.clock.advance(Duration::from_secs(3_000));
+    scene.freeze(false);
+    scene.wait(1);
+    assert_eq!(scene.stored(), 20);
+    scene.clock.advance(Duration::from_secs(600));
+    assert_eq!(scene.stored(), 0);
+}
+
+#[test]
+fn a_refund_stands_though_it_is_the_first_call_to_another_server() {
+    let scene = Scene::new("rate: 1000/month");
+    let running = scene.engine(0).check(&Request::new().cost(500).settle()).unwrap();
+    scene.server.lock().data.server.0 += 1;
+    running.ticket().unwrap().finish(Ending::success().with_cost(10));
+    scene.wait(1);
+    assert_eq!(scene.stored(), 10);
+}
+
+#[test]
+fn a_bucket_that_expires_at_a_faster_rate_is_not_taken_for_lost() {
+    let scene = Scene::new("rate: 100/day, burst: 100");
+    assert_eq!(scene.admits(0, 50), 50);
+    scene
+        .engine(1)
+        .reload("limits: [{name: l, rate: 100/h, burst: 100}]".parse().unwrap())
+        .unwrap();
+    scene.wait(1);
+    scene.clock.advance(Duration::from_secs(3_600));
+    scene.server.lock().data.counters = Default::default();
+    assert_eq!(scene.admits(1, 1), 1);
+    scene.wait(1);
+    assert_eq!(used(scene.engine(1), "l"), 1);
+}
+
+#[test]
 fn a_debt_whose_payment_goes_unanswered_is_paid_once() {
     let scene = Scene::new("rate: 1000/month");
     scene.freeze(true);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use tidegate_core::Micros;
+use tidegate_core::{Micros, Quota};
 
 use super::Ticket;
 use crate::{
@@ -47,6 +47,9 @@ struct StoredHold {
     /// The operator's override that it was charged under.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     numbers: Option<Numbers>,
+    /// For a permit, how long it lasts. With that, a node can release it though its policy lacks the limit.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    permit_hold: Option<Micros>,
     amount: u64,
     receipt: Micros,
 }
@@ -67,6 +70,7 @@ impl StoredHold {
             counter,
             tier: binding.tier_index,
             numbers,
+            permit_hold: binding.holds_permits().then(|| hold.charge.spec().hold()),
             amount: hold.charge.cost,
             receipt: hold.receipt,
         })
@@ -155,8 +159,14 @@ pub(super) async fn finish(node: &Node, number: u128, ending: Ending) -> Result<
     Record::read(run(node, number, TicketCommand::Get).await?.as_deref())?;
     let record = Record::read(run(node, number, TicketCommand::Take).await?.as_deref())?;
     let snapshot = node.snapshot.load_full();
-    for hold in record.holds.iter().filter_map(|hold| hold.restore(&snapshot)) {
-        hold.settle(node, Some(ending)).await;
+    for stored in &record.holds {
+        if let Some(hold) = stored.restore(&snapshot) {
+            hold.settle(node, Some(ending)).await;
+        } else if let (Some(lasts), Some(fleet)) = (stored.permit_hold, &node.store.fleet)
+            && let Ok(rule) = Quota::permits(1, lasts).rule()
+        {
+            fleet.release(stored.counter, rule, stored.amount, stored.receipt).await;
+        }
     }
     record.tell_its_node(node, Message { ticket: number, ending: Some(ending) }).await;
     Ok(())

@@ -20,6 +20,8 @@ use crate::monitor::Monitor;
 const SAVE_EVERY: Duration = Duration::from_millis(400);
 /// How often it looks for the file of a node that has stopped since this one started.
 const SAVES_PER_SEARCH: u64 = 5;
+/// The file's age says how long its node has been gone, so it is written again each minute even if it is the same.
+const SAVES_PER_REWRITE: u64 = 150;
 const MAX_NODES: u32 = 64;
 const EXTENSION: &str = "fleet";
 
@@ -69,6 +71,9 @@ impl FleetFile {
         let keep = move || {
             let mut has_failed = false;
             for round in 1u64.. {
+                if round.is_multiple_of(SAVES_PER_REWRITE) {
+                    self.written.clear();
+                }
                 let mut result = self.save(&engine, false);
                 if round.is_multiple_of(SAVES_PER_SEARCH) {
                     result = result.and_then(|()| self.take_over_others(&engine, false));

@@ -15,7 +15,7 @@ mod upkeep;
 use std::{sync::Arc, time::Duration};
 
 use smallvec::smallvec;
-use tidegate_core::Adjustment;
+use tidegate_core::{Adjustment, Micros, Rule};
 
 use super::{Access, Answer, Location};
 use crate::{Clock, meter::Counts};
@@ -79,7 +79,7 @@ impl Fleet {
         let (operations, mut readings) = self.shared.decide(operations, waited).await?;
         let taken = amounts_taken(&operations, &readings);
         for ((operation, reading), taken) in operations.iter().zip(&readings).zip(taken) {
-            let lacking = self.outage.review(operation, reading, taken, (asked, Access::Write));
+            let lacking = self.outage.take_in(operation, reading, taken, (asked, Access::Write));
             // The charge that this refund is about has been lost, and is yet to be put back.
             if lacking > 0 && reading.was_absent && operation.action.is_refund() {
                 self.outage.defer_operation(operation.clone(), asked);
@@ -104,8 +104,8 @@ impl Fleet {
         None
     }
 
-    /// Changes a counter that was charged at `location`. If that fails it is done later, except for the renewal
-    /// of a permit.
+    /// Changes a counter that was charged at `location`. Except for the renewal of a permit, an error only means
+    /// that the counter's figures are not known: the change is made when the store is back, so do not try again.
     pub(super) async fn adjust(
         &self,
         counter: Counter,
@@ -137,6 +137,16 @@ impl Fleet {
         Ok(Answer::new(rule.outcome(&state, now, None), location, now))
     }
 
+    /// Releases a permit of a limit that this node's policy does not have.
+    pub(crate) async fn release(&self, id: CounterId, rule: Rule, amount: u64, receipt: Micros) {
+        let counter = Counter { id, rule: rule.into(), is_long: false };
+        self.apply_eventually(
+            Operation::adjusting(counter, Adjustment::Refund { amount, receipt }),
+            None,
+        )
+        .await;
+    }
+
     async fn apply_or_fail(&self, operation: Operation) -> Option<Reading> {
         let result = self.send(smallvec![operation], None).await;
         if let Err(Undecided::Unanswered(call)) = result {
@@ -151,7 +161,7 @@ impl Fleet {
         let peek = Operation { counter, amount: 0, keep: 0, action: Action::Peek };
         let (operations, mut readings) = self.shared.decide(smallvec![peek], None).await.ok()?;
         let (peek, mut reading) = (operations.first()?, readings.pop()?);
-        let lacking = self.outage.review(peek, &reading, 0, (self.clock.now(), Access::Peek));
+        let lacking = self.outage.take_in(peek, &reading, 0, (self.clock.now(), Access::Peek));
         for adjustment in [Adjustment::force(lacking), adjustment] {
             reading.adjust(&peek.counter.rule, adjustment);
         }

@@ -45,7 +45,8 @@ impl Operation {
 
     /// How much has to be there for it to fit.
     pub(crate) fn needed(&self) -> u64 {
-        let keep = if matches!(self.action, Action::Force) { 0 } else { self.keep };
+        let keep =
+            if matches!(self.action, Action::Force | Action::Debt { .. }) { 0 } else { self.keep };
         self.amount.max(1).saturating_add(keep)
     }
 }
@@ -70,6 +71,10 @@ pub(crate) enum Action {
     Ask,
     /// Charges whether it fits or not.
     Force,
+    /// As `Force`, for usage that is past. A sliding limit dates it `stamp`, or at its newest hit if that is later.
+    Debt {
+        stamp: Micros,
+    },
     /// Forgets all that was used.
     Clear,
     /// Puts back the usage that was known before a loss, which is the operation's amount.
@@ -106,7 +111,8 @@ pub(crate) fn amounts_taken(operations: &Operations, readings: &Readings) -> Sma
         _ => reading.fits,
     });
     let taken = |(operation, reading): (&Operation, &Reading)| {
-        let takes = operation.action.is_charge() || matches!(operation.action, Action::Force);
+        let takes = operation.action.is_charge()
+            || matches!(operation.action, Action::Force | Action::Debt { .. });
         if takes && all_fit && reading.fits { operation.amount + reading.leased } else { 0 }
     };
     both().map(taken).collect()

@@ -33,6 +33,11 @@ pub(super) fn start(fleet: &Arc<Fleet>) {
             if servers.iter().all(Option::is_some) {
                 fleet.outage.knowledge.sweep(round, now);
             }
+            for tag in Tag::all()
+                .filter(|tag| tag.index() % 8 == round % 8 && servers[tag.index()].is_none())
+            {
+                fleet.outage.sweep(tag, now);
+            }
             fleet.return_leases(fleet.cache.take_returns()).await;
             // The news comes first, so that a counter which an operator has reset is not put back.
             fleet.exchange_news().await;
@@ -95,22 +100,26 @@ impl Fleet {
     }
 
     pub(super) async fn pay_debts(&self) {
-        let (servers, now, backlog) = (self.servers(), self.clock.now(), &self.outage.backlog);
-        self.outage.prepare_payments(|tag| servers[tag.index()], now);
+        let (servers, outage) = (self.servers(), &self.outage);
+        let in_doubt = outage.doubts.resolve(outage, |tag| servers[tag.index()], self.clock.now());
         // A refund must not overtake the debt that it is about, so each counter's go one after another.
         let pay = async |list: &Vec<Queued>| {
             for queued in list {
-                match self.send(queued.guarded(), None).await {
-                    Ok(_) => backlog.answered(queued, true),
-                    Err(Undecided::Split | Undecided::Unreadable) => {
-                        return backlog.answered(queued, false);
-                    }
-                    Err(Undecided::NotRun | Undecided::Unanswered(_)) => return,
+                if self.send(queued.guarded(), None).await.is_err() {
+                    return;
                 }
+                outage.backlog.remove(queued);
             }
         };
-        for batch in backlog.due(|id| servers[id.tag.index()].is_some(), now).chunks(AT_ONCE) {
-            join_all(batch.iter().map(pay)).await;
+        let (mut tags, mut due) =
+            (Tag::all().filter(|tag| servers[tag.index()].is_some()).peekable(), Vec::new());
+        while let Some(tag) = tags.next() {
+            due.extend(outage.due(tag, &in_doubt, self.clock.now()));
+            if due.len() >= AT_ONCE || tags.peek().is_none() {
+                for batch in std::mem::take(&mut due).chunks(AT_ONCE) {
+                    join_all(batch.iter().map(pay)).await;
+                }
+            }
         }
     }
 

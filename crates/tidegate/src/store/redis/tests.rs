@@ -135,9 +135,11 @@ fn assert_lua_equals_the_core(flavour: Flavour, cases: u32) {
                             survived: jitter,
                             receipt,
                         }),
+                        10 => Action::Debt { stamp: receipt },
                         _ => Action::Charge,
                     };
                     let amount = if matches!(action, Action::Clear) { 0 } else { amount };
+                    let keep = if choice == 10 { MAX_COUNT } else { keep };
                     Operation { counter, amount, keep, action }
                 };
                 let reading =

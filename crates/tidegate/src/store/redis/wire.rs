@@ -73,7 +73,8 @@ pub(super) fn encode<'a>(
                 Action::Force => (5, &[]),
                 Action::Peek => (6, &[]),
                 Action::Withdraw { receipt, turn } => (7, &[*receipt, (*turn).min(MAX_TIME)]),
-                Action::Clear => (8, &[]),
+                Action::Clear => (8, &[position_of(counter.id.restore_marker()).into()]),
+                Action::Debt { stamp } => (10, &[*stamp]),
                 Action::Restore(Loss { known_at, survived, receipt }) => (
                     9,
                     &[

@@ -9,13 +9,12 @@ use smallvec::smallvec;
 use tidegate_core::{Micros, Quota, Rule, SECOND};
 
 use super::table::{ENTRIES_PER_SHARD, Table};
-use crate::store::fleet::{Action, Counter, CounterId, Operation, Operations};
+use crate::store::fleet::{Action, Counter, CounterId, Operation, Operations, Tag};
 
 const DAY: Micros = 86_400 * SECOND;
-/// For one counter. Only refunds are dropped past this, which admits less and never more.
-const MAX_PER_COUNTER: usize = 1_024;
-/// An operation that the store answers and does not take this often is for a counter that it cannot read.
-const MAX_FAILURES: u32 = 600;
+const MAX_PER_COUNTER: usize = 2_048;
+/// Enough for every overdraft beside every counter that is known.
+const MAX_PER_SHARD: usize = 2 * ENTRIES_PER_SHARD;
 
 /// A guard fits once, and is remembered for a day.
 static GUARD: LazyLock<Arc<Rule>> = LazyLock::new(|| Quota::tally(1, DAY).fraction(1, 1).into());
@@ -27,13 +26,15 @@ pub(in crate::store::fleet) struct Queued {
     pub(super) token: u128,
     /// By our clock. After this it would change nothing, or the wrong window.
     pub(super) expires: Micros,
-    pub(super) failures: u32,
+    /// When the latest usage that it is about took place.
+    pub(super) dated: Micros,
 }
 
 impl Queued {
     pub(super) fn new(operation: Operation, now: Micros) -> Self {
         let expires = operation.counter.rule.window_end(now).unwrap_or(now + DAY);
-        Self { operation, token: u128::from_le_bytes(crate::random::bytes()), expires, failures: 0 }
+        let dated = if let Action::Restore(loss) = operation.action { loss.known_at } else { now };
+        Self { operation, token: u128::from_le_bytes(crate::random::bytes()), expires, dated }
     }
 
     /// The operation comes after a charge to a counter of its own, which fits only once. So it can be sent again
@@ -65,12 +66,12 @@ impl Backlog {
 
     pub(super) fn push(&self, queued: Queued) {
         let id = queued.operation.counter.id;
-        let is_refund = queued.operation.action.is_refund();
+        // A refund that is dropped only admits less, so refunds leave half of the room to charges.
+        let parts = if queued.operation.action.is_refund() { 2 } else { 1 };
         self.table.with(&id, |shard| {
-            // There is room for every overdraft beside every counter that is known.
             let has_room = match shard.get(&id) {
-                Some(list) => list.len() < MAX_PER_COUNTER << usize::from(!is_refund),
-                None => shard.len() < ENTRIES_PER_SHARD << usize::from(!is_refund),
+                Some(list) => list.len() < MAX_PER_COUNTER / parts,
+                None => shard.len() < MAX_PER_SHARD / parts,
             };
             if has_room {
                 let list = shard.entry(id).or_insert_with(|| Vec::with_capacity(1));
@@ -86,55 +87,48 @@ impl Backlog {
     /// The usage that the store has lost, and what it is owed beyond that.
     pub(super) fn pending(&self, id: &CounterId) -> (u64, u64) {
         let sum = |list: &Vec<Queued>| {
-            let (mut floor, mut owed) = (0, 0u64);
+            let (mut to_restore, mut owed) = (0, 0u64);
             for Queued { operation, .. } in list {
                 match operation.action {
-                    Action::Restore(_) => floor = operation.amount.max(floor),
-                    Action::Force => {
+                    Action::Restore(_) => to_restore = operation.amount.max(to_restore),
+                    Action::Force | Action::Debt { .. } => {
                         owed = owed.saturating_add(operation.amount).min(tidegate_core::MAX_COUNT)
                     }
                     _ => {}
                 }
             }
-            (floor, owed)
+            (to_restore, owed)
         };
         self.table.read(id, sum).unwrap_or_default()
     }
 
-    /// The counter has been cleared.
-    pub(super) fn cancel(&self, id: &CounterId) {
-        self.table.with(id, |shard| shard.remove(id));
+    fn retain_of(&self, id: &CounterId, keeps: impl Fn(&Queued) -> bool) {
+        self.table.with(id, |shard| {
+            let Some(list) = shard.get_mut(id) else { return };
+            list.retain(keeps);
+            if list.is_empty() {
+                shard.remove(id);
+            }
+        });
     }
 
-    /// Copies of those that can be sent, in a list for each counter.
-    pub(in crate::store::fleet) fn due(
-        &self,
-        can_send: impl Fn(&CounterId) -> bool,
-        now: Micros,
-    ) -> Vec<Vec<Queued>> {
+    /// The counter was cleared at `time`.
+    pub(super) fn cancel_until(&self, id: &CounterId, time: Micros) {
+        self.retain_of(id, |queued| queued.dated > time);
+    }
+
+    /// Copies of a tag's operations, in a list for each counter.
+    pub(super) fn due(&self, tag: Tag, now: Micros) -> Vec<Vec<Queued>> {
         let mut due = Vec::new();
-        self.table.retain(|id, list| {
-            list.retain(|queued| now < queued.expires && queued.failures < MAX_FAILURES);
-            if can_send(id) {
-                due.push(list.clone());
-            }
+        self.table.retain_in(tag, |_, list| {
+            list.retain(|queued| now < queued.expires);
+            due.push(list.clone());
             !list.is_empty()
         });
         due
     }
 
-    /// Removes it if the store `has_taken` it, and otherwise counts a failure.
-    pub(in crate::store::fleet) fn answered(&self, sent: &Queued, has_taken: bool) {
-        let id = &sent.operation.counter.id;
-        self.table.with(id, |shard| {
-            let Some(list) = shard.get_mut(id) else { return };
-            list.retain_mut(|queued| {
-                queued.failures += u32::from(queued.token == sent.token);
-                queued.token != sent.token || !has_taken
-            });
-            if list.is_empty() {
-                shard.remove(id);
-            }
-        });
+    pub(in crate::store::fleet) fn remove(&self, paid: &Queued) {
+        self.retain_of(&paid.operation.counter.id, |queued| queued.token != paid.token);
     }
 }

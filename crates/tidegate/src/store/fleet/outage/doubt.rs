@@ -27,8 +27,8 @@ struct Doubt {
     forgiven: Option<Vec<Operation>>,
 }
 
-/// Whether the caller was told that this failed, and so does not count on it.
-fn is_given_up(operation: &Operation) -> bool {
+/// Whether it has to be undone if it ran, because its caller was told that it failed. Any other is made later if it did not.
+fn must_be_undone(operation: &Operation) -> bool {
     match operation.action {
         Action::Force => operation.counter.rule.holds_permits(),
         Action::Refund { .. } | Action::Withdraw { .. } => false,
@@ -46,12 +46,12 @@ impl Doubt {
             None => {}
         }
         let Some(server) = server else { return false };
-        // A server that has gone took the call with it.
-        if server != self.call.server {
-            return self.conclude(Fate::NotRun, outage, now);
-        }
         self.rounds_since_back += 1;
         let has_waited = self.is_hopeless || self.rounds_since_back > ROUNDS_TO_WAIT;
+        // A server that has gone nearly always took the call with it.
+        if has_waited && server != self.call.server {
+            return self.conclude(Fate::NotRun, outage, now);
+        }
         if has_waited && self.forgiven.is_none() && self.request.strong_count() == 0 {
             self.assume_it_ran(outage, now);
         }
@@ -63,14 +63,14 @@ impl Doubt {
                 .operations
                 .iter()
                 .filter(|operation| operation.counter.rule.holds_permits());
-            for release in permits.filter(|operation| !is_given_up(operation)) {
+            for release in permits.filter(|operation| !must_be_undone(operation)) {
                 outage.defer_operation(release.clone(), now);
             }
         }
         is_over
     }
 
-    /// Of the two mistakes, missing a charge is the lesser.
+    /// On a server that is still there, missing a charge is a lesser mistake than making it twice.
     fn assume_it_ran(&mut self, outage: &Outage, now: Micros) {
         let charges = self.call.operations.iter().filter(|operation| operation.action.is_charge());
         let forgive = |Operation { counter, amount, .. }: &Operation| Operation {
@@ -90,12 +90,12 @@ impl Doubt {
         if let Fate::Ran(readings) = fate {
             let taken = amounts_taken(operations, &readings);
             for ((operation, reading), taken) in operations.iter().zip(&readings).zip(taken) {
-                if is_given_up(operation) {
+                if must_be_undone(operation) {
                     outage.defer_operation(undoing(operation, reading, taken), now);
                 }
             }
         } else {
-            for adjustment in operations.iter().filter(|operation| !is_given_up(operation)) {
+            for adjustment in operations.iter().filter(|operation| !must_be_undone(operation)) {
                 outage.defer_operation(adjustment.clone(), now);
             }
         }
@@ -122,7 +122,7 @@ impl Doubts {
     }
 
     /// Acts on what has become known. Returns the counters whose debts have to wait.
-    pub(super) fn resolve(
+    pub(in crate::store::fleet) fn resolve(
         &self,
         outage: &Outage,
         server: impl Fn(Tag) -> Option<ServerId>,

@@ -31,20 +31,34 @@ pub(super) struct Sighting {
     pub(super) time: Micros,
     pub(super) server: ServerId,
     pub(super) used: u64,
-    /// Without the charge of the call that saw it.
+    /// Without the charge or refund of the call that saw it.
     pub(super) used_before: u64,
     pub(super) was_absent: bool,
     pub(super) is_clear: bool,
+    /// For a counter that was absent, the [mark](mark_of) of the rule that it was asked about under.
+    pub(super) rule: u32,
+}
+
+/// Tells one rate from another, on every node.
+fn mark_of(rule: &Rule) -> u32 {
+    let (_, [tokens, micros, ..]) = rule.terms().to_numbers();
+    tokens.wrapping_mul(0x9e37_79b9).wrapping_add(micros) as u32
 }
 
 impl Sighting {
     pub(super) fn of(operation: &Operation, reading: &Reading, taken: u64) -> Self {
         let used = operation.counter.rule.used(&reading.state, reading.now);
+        let refunded = if operation.action.is_refund() { operation.amount } else { 0 };
         Self {
+            rule: if reading.was_absent { mark_of(&operation.counter.rule) } else { 0 },
             time: reading.now,
             server: reading.server,
             used,
-            used_before: used.saturating_sub(taken),
+            used_before: if reading.was_absent {
+                0
+            } else {
+                used.saturating_sub(taken).saturating_add(refunded)
+            },
             was_absent: reading.was_absent,
             is_clear: matches!(operation.action, Action::Clear),
         }
@@ -88,9 +102,19 @@ impl Known {
         !self.rule.fits(&self.state, self.time_in_store(now), 1)
     }
 
-    /// The operation that puts back what the sighting shows to be lost, if anything is.
-    fn restore(&self, id: CounterId, sighting: &Sighting) -> Option<Operation> {
-        let is_other_server = sighting.server != self.server && sighting.time >= self.store_time;
+    /// Whether a bucket that is absent may just have filled up and expired, sooner than this node thought. Others may
+    /// have refunded it a little without a word, or moved it to a faster rate.
+    fn may_have_expired(&self, used: u64, sighting: &Sighting) -> bool {
+        self.rule.is_bucket()
+            && (!self.is_long
+                || used <= unannounced(&self.rule)
+                || sighting.rule != mark_of(&self.rule))
+    }
+
+    /// The operation that puts back what the sighting shows to be lost, if anything is. Two servers' clocks may
+    /// differ, so the caller says whether the sighting `is_later` than this knowledge.
+    fn restore(&self, id: CounterId, sighting: &Sighting, is_later: bool) -> Option<Operation> {
+        let is_other_server = sighting.server != self.server && is_later;
         if sighting.is_clear || !is_other_server && !sighting.was_absent {
             return None;
         }
@@ -102,12 +126,15 @@ impl Known {
             }
             (state, known_at) = (&before.state, before.store_time);
         }
-        let amount = self.rule.used(state, sighting.time);
+        let amount = self.rule.used(state, sighting.time.max(known_at));
+        if !is_other_server && self.may_have_expired(amount, sighting) {
+            return None;
+        }
         if amount == 0 && !(is_other_server && sighting.time < known_at + 10 * KEEP_IDLE) {
             return None;
         }
-        let survived = if sighting.was_absent { 0 } else { sighting.used_before };
-        let loss = Loss { known_at, survived, receipt: self.rule.receipt(state, sighting.time) };
+        let receipt = self.rule.receipt(state, sighting.time);
+        let loss = Loss { known_at, survived: sighting.used_before, receipt };
         Some(Operation {
             counter: self.counter(id),
             amount,
@@ -144,8 +171,13 @@ impl Knowledge {
     }
 
     /// What [`learn`](Self::learn) would find lost.
-    pub(super) fn loss(&self, id: &CounterId, sighting: &Sighting) -> Option<Operation> {
-        self.table.read(id, |known| known.restore(*id, sighting))?
+    pub(super) fn loss(
+        &self,
+        id: &CounterId,
+        sighting: &Sighting,
+        asked: Micros,
+    ) -> Option<Operation> {
+        self.table.read(id, |known| known.restore(*id, sighting, asked >= known.asked))?
     }
 
     /// Takes in a reading of our own. Returns what puts back a loss, and whether other nodes should hear of it.
@@ -189,12 +221,14 @@ impl Knowledge {
                     sighting.is_clear || *is_long && sighting.used != sighting.used_before,
                 );
             };
-            let (restore, used) = (known.restore(*id, sighting), known.used_at(sighting.time));
+            let is_later = asked > known.asked || sighting.time >= known.store_time;
+            let (restore, used) =
+                (known.restore(*id, sighting, is_later), known.used_at(sighting.time));
             let has_crossed = sighting.used.div_ceil(step(rule)) != used.div_ceil(step(rule));
             let is_born = sighting.was_absent && sighting.used > 0;
             // Two answers can be taken in out of order. Of two charges at one moment, the greater count is the later.
             let is_overtaken = match sighting.time.cmp(&known.store_time) {
-                Ordering::Less => asked <= known.asked,
+                Ordering::Less => !is_later,
                 Ordering::Equal => {
                     restore.is_none()
                         && sighting.used_before < sighting.used
@@ -221,7 +255,8 @@ impl Knowledge {
     ) -> Option<Operation> {
         self.table.with(id, |shard| {
             let known = shard.get_mut(id)?;
-            let (restore, used) = (known.restore(*id, sighting), known.used_at(sighting.time));
+            let restore = known.restore(*id, sighting, sighting.time >= known.store_time);
+            let used = known.used_at(sighting.time);
             let is_newer = sighting.time > known.store_time
                 || sighting.time == known.store_time && (sighting.is_clear || sighting.used > used);
             if is_newer {

@@ -17,9 +17,10 @@ mod overdraft;
 mod saved;
 mod table;
 
+use foldhash::HashSet;
 use tidegate_core::{Adjustment, Ask, Micros, Outcome, Rule};
 
-use super::{Action, Counter, CounterId, Operation, Reading, ServerId, Tag};
+use super::{Action, Counter, CounterId, Operation, Reading, Tag};
 use crate::store::Access;
 use backlog::Backlog;
 pub(super) use backlog::Queued;
@@ -53,9 +54,10 @@ pub(super) struct Draw<'a> {
 }
 
 impl Outage {
-    /// Takes in the answer to a call that was made at `asked`, in which the counter took `taken`. Returns how much
-    /// usage this node knows of that the answer lacks.
-    pub(super) fn review(
+    /// Learns from the answer to a call that was made at `asked`, in which the counter took `taken`. It announces
+    /// what is news and queues what was lost, unless this is a peek. Returns how much usage this node knows of that
+    /// the answer lacks.
+    pub(super) fn take_in(
         &self,
         operation: &Operation,
         reading: &Reading,
@@ -68,7 +70,7 @@ impl Outage {
         }
         let sighting = Sighting::of(operation, reading, taken);
         let restore = if access == Access::Peek {
-            self.knowledge.loss(&counter.id, &sighting)
+            self.knowledge.loss(&counter.id, &sighting, asked)
         } else {
             let (restore, is_news) =
                 self.knowledge.learn(counter, &reading.state, &sighting, asked);
@@ -78,15 +80,17 @@ impl Outage {
             self.act_on(&counter.id, &sighting, restore.clone(), asked);
             restore
         };
-        let (queued_floor, owed) = self.backlog.pending(&counter.id);
-        let floor = queued_floor.max(restore.map_or(0, |restore| restore.amount));
-        floor.saturating_sub(sighting.used_before) + owed + self.overdrafts.owed(&counter.id, asked)
+        let (queued, owed) = self.backlog.pending(&counter.id);
+        let to_restore = queued.max(restore.map_or(0, |restore| restore.amount));
+        to_restore.saturating_sub(sighting.used_before)
+            + owed
+            + self.overdrafts.owed(&counter.id, asked)
     }
 
     fn act_on(&self, id: &CounterId, sighting: &Sighting, restore: Option<Operation>, now: Micros) {
         if sighting.is_clear {
-            self.backlog.cancel(id);
-            self.overdrafts.remove(id);
+            self.backlog.cancel_until(id, sighting.time);
+            self.overdrafts.cancel_until(id, sighting.time);
         }
         if let Some(restore) = restore {
             self.backlog.push(Queued::new(restore, now));
@@ -105,9 +109,10 @@ impl Outage {
     pub(super) fn draw(&self, draw: &Draw<'_>) -> Option<Drawn> {
         self.overdrafts.draw(draw, || {
             let known = self.knowledge.get(&draw.counter.id);
-            let is_current = known.as_ref().is_some_and(|known| self.news.covers(known.asked));
-            let (floor, owed) = self.backlog.pending(&draw.counter.id);
-            Start { known, is_current, floor, owed }
+            let is_current =
+                known.as_ref().is_some_and(|known| self.news.covers(known.asked, draw.now));
+            let (to_restore, owed) = self.backlog.pending(&draw.counter.id);
+            Start { known, is_current, to_restore, owed }
         })
     }
 
@@ -136,11 +141,25 @@ impl Outage {
         }
     }
 
-    /// Moves to the backlog whatever can be paid, now that `server` says which tags can be reached.
-    pub(super) fn prepare_payments(&self, server: impl Fn(Tag) -> Option<ServerId>, now: Micros) {
-        let in_doubt = self.doubts.resolve(self, &server, now);
-        let is_payable = |id: &CounterId| server(id.tag).is_some() && !in_doubt.contains(id);
-        self.overdrafts.close(is_payable, now, |debt| self.backlog.push(debt));
+    /// Moves a tag's debts to the backlog, except those `in_doubt`, and returns what is waiting there.
+    pub(super) fn due(
+        &self,
+        tag: Tag,
+        in_doubt: &HashSet<CounterId>,
+        now: Micros,
+    ) -> Vec<Vec<Queued>> {
+        self.overdrafts.close(
+            tag,
+            |id| !in_doubt.contains(id),
+            now,
+            |debt| self.backlog.push(debt),
+        );
+        self.backlog.due(tag, now)
+    }
+
+    /// For a tag that cannot be reached, drops the overdrafts that mean nothing any more.
+    pub(super) fn sweep(&self, tag: Tag, now: Micros) {
+        self.overdrafts.close(tag, |_| false, now, drop);
     }
 
     /// How many counters have usage that the store has yet to hear of.

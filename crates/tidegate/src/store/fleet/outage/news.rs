@@ -2,8 +2,8 @@
 //! nearly right, however long ago it last asked.
 //!
 //! This is stored data. A message is its format in 1 byte, 1 if its sender had to leave some out, and then items:
-//! a counter's id in 26 bytes; the time, the server and the usage in 8 each, little-endian; and 1 for a counter
-//! that had not existed, or 2 for one that was cleared.
+//! a counter's id in 26 bytes; the time, the server and the usage in 8 each, little-endian; 1 for a counter
+//! that had not existed, or 2 for one that was cleared; and 4 bytes that mark its rate.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -14,11 +14,13 @@ use super::knowledge::Sighting;
 use crate::store::fleet::{CounterId, Exchange, ServerId};
 
 const FORMAT: u8 = 1;
-const ITEM_BYTES: usize = 51;
+const ITEM_BYTES: usize = 55;
 /// In one message. Past this, only clears are added, up to twice as many.
 const MAX_ITEMS: usize = 1_000;
 /// A reading this long after the last exchange shows that the store is up and the news is not.
 const GRACE: Micros = 2 * SECOND;
+/// It may be only this node that is cut off, while the others go on spending. So what it has heard lasts this long.
+const LASTS: Micros = 60 * SECOND;
 
 #[derive(Default)]
 pub(in crate::store::fleet) struct News {
@@ -48,12 +50,16 @@ impl News {
             outbox.items.extend(number.to_le_bytes());
         }
         outbox.items.push(if sighting.is_clear { 2 } else { sighting.was_absent.into() });
+        outbox.items.extend(sighting.rule.to_le_bytes());
     }
 
-    /// Whether nothing can have happened unannounced to a counter since it was read at `asked`.
-    pub(super) fn covers(&self, asked: Micros) -> bool {
-        let until = self.heard_until.load(Relaxed);
-        asked >= self.heard_since.load(Relaxed) && (until == 0 || asked <= until + GRACE)
+    /// Whether nothing is likely to have happened unannounced to a counter since it was read at `asked`.
+    pub(super) fn covers(&self, asked: Micros, now: Micros) -> bool {
+        let until = match self.heard_until.load(Relaxed) {
+            0 => asked,
+            until => until,
+        };
+        asked >= self.heard_since.load(Relaxed) && asked <= until + GRACE && now <= until + LASTS
     }
 
     /// Whatever was read before `now` may be out of date.
@@ -110,13 +116,16 @@ impl News {
         let items = if message.first() == Some(&FORMAT) { message.get(2..) } else { None };
         items.unwrap_or_default().as_chunks::<ITEM_BYTES>().0.iter().filter_map(|item| {
             let (id, rest) = item.split_first_chunk()?;
-            let (&[time, server, used], &[kind]) = rest.as_chunks() else { return None };
+            let (&[time, server, used], &[kind, a, b, c, d]) = rest.as_chunks() else {
+                return None;
+            };
             let used = u64::from_le_bytes(used).min(MAX_COUNT);
             let sighting = Sighting {
                 time: u64::from_le_bytes(time).min(MAX_TIME),
                 server: ServerId(u64::from_le_bytes(server)),
                 used,
-                used_before: used,
+                used_before: if kind == 1 { 0 } else { used },
+                rule: u32::from_le_bytes([a, b, c, d]),
                 was_absent: kind == 1,
                 is_clear: kind == 2,
             };

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::store::{
     Access,
-    fleet::{Action, Counter, CounterId, Operation},
+    fleet::{Action, Counter, CounterId, Operation, Tag},
 };
 
 /// With no current knowledge of a long limit's counter, the whole fleet admits one part in so many of the limit.
@@ -23,7 +23,7 @@ pub(super) struct Start {
     /// No news of the counter can have been missed.
     pub(super) is_current: bool,
     /// The store has lost this much usage, and has yet to be given it back.
-    pub(super) floor: u64,
+    pub(super) to_restore: u64,
     /// This node has admitted this much more, and the store has yet to hear of it.
     pub(super) owed: u64,
 }
@@ -71,7 +71,7 @@ impl Overdraft {
         let charge = |state: &mut State, amount| {
             rule.adjust(state, time, Adjustment::force(amount), |_| true)
         };
-        let lost = start.floor.saturating_sub(rule.used(&state, time));
+        let lost = start.to_restore.saturating_sub(rule.used(&state, time));
         charge(&mut state, lost);
 
         let mut allowance = State::default();
@@ -224,19 +224,16 @@ impl Overdraft {
     /// What the store has to be told, if anything.
     pub(super) fn debt(&self, now: Micros) -> Option<Queued> {
         let (amount, token) = (self.owed(now), self.token?);
-        let counts_for =
-            self.counter.rule.outcome(&self.believed, self.time_at(now), None).reset_after();
-        let operation = Operation {
-            counter: self.counter.clone(),
-            amount,
-            keep: MAX_COUNT,
-            action: Action::Force,
-        };
+        let rule = &self.counter.rule;
+        let counts_for = rule.outcome(&self.believed, self.time_at(now), None).reset_after();
+        let action = Action::Debt { stamp: rule.receipt(&self.believed, self.time) };
+        let operation =
+            Operation { counter: self.counter.clone(), amount, keep: MAX_COUNT, action };
         (amount > 0).then(|| Queued {
             operation,
             token,
+            dated: self.time,
             expires: now.saturating_add(counts_for),
-            failures: 0,
         })
     }
 }
@@ -251,8 +248,13 @@ impl Overdrafts {
         self.table.read(id, |overdraft| overdraft.owed(now)).unwrap_or(0)
     }
 
-    pub(super) fn remove(&self, id: &CounterId) {
-        self.table.with(id, |shard| shard.remove(id));
+    /// The counter was cleared at `time`, which cancels an overdraft that has not been used since.
+    pub(super) fn cancel_until(&self, id: &CounterId, time: Micros) {
+        self.table.with(id, |shard| {
+            if shard.get(id).is_some_and(|overdraft| overdraft.time <= time) {
+                shard.remove(id);
+            }
+        });
     }
 
     /// Charges the request if it fits and `draw.ask.charge` is set. `None` if there is no room for its counter.
@@ -260,7 +262,8 @@ impl Overdrafts {
         let id = &draw.counter.id;
         self.table.with(id, |shard| {
             // Half of the room is kept for long limits, whose debts matter most.
-            let has_room = shard.len() < ENTRIES_PER_SHARD >> usize::from(!draw.counter.is_long);
+            let room = if draw.counter.is_long { ENTRIES_PER_SHARD } else { ENTRIES_PER_SHARD / 2 };
+            let has_room = shard.len() < room;
             let mut overdraft = match shard.get_mut(id) {
                 Some(open) if open.token.is_some() && draw.ask.charge => {
                     return Some(open.draw(draw));
@@ -325,11 +328,12 @@ impl Overdrafts {
     /// Hands `pay` each debt that can be paid now, and drops the overdrafts that mean nothing any more.
     pub(super) fn close(
         &self,
+        tag: Tag,
         is_payable: impl Fn(&CounterId) -> bool,
         now: Micros,
         mut pay: impl FnMut(Queued),
     ) {
-        self.table.retain(|id, overdraft| {
+        self.table.retain_in(tag, |id, overdraft| {
             if is_payable(id) {
                 overdraft.debt(now).into_iter().for_each(&mut pay);
                 (overdraft.token, overdraft.baseline) = (None, overdraft.believed.clone());

@@ -32,12 +32,14 @@ pub(crate) struct SavedOperation {
     amount: u64,
     token: u128,
     expires: Micros,
+    dated: Micros,
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum SavedAction {
     Charge { ceiling: u64 },
+    Debt { stamp: Micros },
     Refund { receipt: Micros },
     Restore { known_at: Micros, survived: u64, receipt: Micros },
 }
@@ -88,9 +90,10 @@ impl SavedCounter {
 }
 
 impl SavedOperation {
-    fn of(Queued { operation, token, expires, .. }: &Queued) -> Option<Self> {
+    fn of(Queued { operation, token, expires, dated }: &Queued) -> Option<Self> {
         let action = match operation.action {
             Action::Force => SavedAction::Charge { ceiling: operation.keep },
+            Action::Debt { stamp } => SavedAction::Debt { stamp },
             Action::Refund { receipt } => SavedAction::Refund { receipt },
             // A bucket's turn will have passed by the time that this is read.
             Action::Withdraw { receipt, .. } => SavedAction::Refund { receipt },
@@ -101,12 +104,20 @@ impl SavedOperation {
         };
         // A moment that stays the same from one save to the next, and is in the right window.
         let counter = SavedCounter::of(&operation.counter, expires.saturating_sub(CLOCK_MARGIN));
-        Some(Self { counter, action, amount: operation.amount, token: *token, expires: *expires })
+        Some(Self {
+            counter,
+            action,
+            amount: operation.amount,
+            token: *token,
+            expires: *expires,
+            dated: *dated,
+        })
     }
 
     fn restore(&self) -> Option<Queued> {
         let (action, keep) = match self.action {
             SavedAction::Charge { ceiling } => (Action::Force, ceiling),
+            SavedAction::Debt { stamp } => (Action::Debt { stamp }, tidegate_core::MAX_COUNT),
             SavedAction::Refund { receipt } => (Action::Refund { receipt }, 0),
             SavedAction::Restore { known_at, survived, receipt } => {
                 (Action::Restore(Loss { known_at, survived, receipt }), 0)
@@ -114,7 +125,7 @@ impl SavedOperation {
         };
         let operation =
             Operation { counter: self.counter.restore()?, amount: self.amount, keep, action };
-        Some(Queued { operation, token: self.token, expires: self.expires, failures: 0 })
+        Some(Queued { operation, token: self.token, expires: self.expires, dated: self.dated })
     }
 }
 

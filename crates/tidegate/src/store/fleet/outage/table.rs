@@ -5,9 +5,10 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
-use crate::store::fleet::CounterId;
+use crate::store::fleet::{CounterId, Tag};
 
-pub(super) const SHARDS: usize = 64;
+/// Two for each tag, so that the counters of a server that is down can be passed over.
+const SHARDS: usize = 2 * Tag::COUNT;
 /// Whoever adds an entry checks this. It makes 262,144 in all.
 pub(super) const ENTRIES_PER_SHARD: usize = 4_096;
 
@@ -33,7 +34,7 @@ impl<T> Table<T> {
     /// Runs `act` on the shard that has this counter, or would have it.
     #[inline]
     pub(super) fn with<R>(&self, id: &CounterId, act: impl FnOnce(&mut Shard<T>) -> R) -> R {
-        self.with_nth(usize::from(id.spread()), act)
+        self.with_nth(2 * id.tag.index() + usize::from(id.spread() % 2), act)
     }
 
     #[inline]
@@ -56,10 +57,14 @@ impl<T> Table<T> {
     }
 
     pub(super) fn retain(&self, mut keeps: impl FnMut(&CounterId, &mut T) -> bool) {
+        Tag::all().for_each(|tag| self.retain_in(tag, &mut keeps));
+    }
+
+    pub(super) fn retain_in(&self, tag: Tag, mut keeps: impl FnMut(&CounterId, &mut T) -> bool) {
         if self.len() == 0 {
             return;
         }
-        for nth in 0..SHARDS {
+        for nth in [2 * tag.index(), 2 * tag.index() + 1] {
             self.with_nth(nth, |shard| {
                 shard.retain(&mut keeps);
                 if shard.is_empty() {

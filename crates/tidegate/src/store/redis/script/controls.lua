@@ -2,8 +2,8 @@
 -- Sets or removes some of the operators' controls. It returns the version before, or nil if it came too late.
 -- KEYS[1] is a hash of controls by id, each after the microsecond at which it ends. Its field "" holds a
 -- version that is new with every change.
--- ARGV is the node's time, the new version, a deadline by Redis's clock, and 1 to drop the controls that have ended.
--- Then for each control come its id, the control or "" to remove it, and its end.
+-- ARGV is the node's time, the new version, a deadline by Redis's clock, and 1 to drop the controls that
+-- have ended. Then for each control come its id, the control or "" to remove it, and its end.
 
 local key, node_now = KEYS[1], tonumber(ARGV[1])
 if now > tonumber(ARGV[3]) then

@@ -34,7 +34,8 @@ for nth = 1, rule_count do
   end
 end
 
-local CHARGE, SHADOW, LEASE, REFUND, ASK, FORCE, PEEK, WITHDRAW, CLEAR, RESTORE = 0, 1, 2, 3, 4, 5, 6, 7, 8, 9
+local CHARGE, SHADOW, LEASE, REFUND, ASK, FORCE, PEEK, WITHDRAW = 0, 1, 2, 3, 4, 5, 6, 7
+local CLEAR, RESTORE, DEBT = 8, 9, 10
 local REFUSED, FITS, FITS_WITH_LEASE, UNREADABLE, ABSENT = "\0", "\1", "\2", "\3", "\0"
 -- This comes before the verdict of a counter that did not exist.
 local WAS_ABSENT = "\4"
@@ -64,7 +65,16 @@ local function clear(rule, key)
   end
 end
 
-local decisions, length, real_now = ARGV[2], 1, now
+-- Past usage goes into a sliding limit at its own time, so that it stops counting when it would have. For
+-- that, `now` is set back until the end of the decision, of which this must be the last counter.
+local real_now = now
+local function backdate(rule, key, stamp)
+  if rule.period then
+    now, logs[key] = min(now, stamp), nil
+  end
+end
+
+local decisions, length = ARGV[2], 1
 cursor = 1
 local last_byte = #decisions
 while cursor <= last_byte do
@@ -83,7 +93,15 @@ while cursor <= last_byte do
     elseif action == FORCE then
       keep = -keep
     elseif action == CLEAR then
+      local marker
+      marker, cursor = unpack_from(">I7", decisions, cursor)
+      values[marker], lives[marker] = cleared_marker(), MARKER_LIFE
       clear(rule, key)
+    elseif action == DEBT then
+      local stamp
+      stamp, cursor = unpack_from(">I7", decisions, cursor)
+      keep = -keep
+      backdate(rule, key, stamp)
     elseif action == RESTORE then
       local marker, known_at, survived, stamp
       marker, known_at, survived, stamp, cursor = unpack_from(">I7I7I7I7", decisions, cursor)
@@ -91,9 +109,8 @@ while cursor <= last_byte do
       lives[marker], keep = MARKER_LIFE, -MAX_COUNT
       if cost < 0 then
         cost, receipt = -cost, stamp
-      elseif cost > 0 and rule.period then
-        -- Sliding hits go back at their own time, so that they stop counting when they would have.
-        now, logs[key] = min(now, stamp), nil
+      elseif cost > 0 then
+        backdate(rule, key, stamp)
       end
     end
     -- A refund follows a guard that lets it happen only once.

@@ -4,7 +4,8 @@
 -- Returns the latest number, 1 if some news is no longer there, and the news.
 
 local key, cursor, KEPT = KEYS[1], tonumber(ARGV[1]), 256
-local news, latest, reached = {}, 0, 0
+-- The answer shares a connection with decisions, so it takes only so many bytes of the newest news.
+local news, latest, reached, room = {}, 0, 0, 256 * 1024
 for index = -1, -KEPT, -1 do
   local element = redis.call("LINDEX", key, index)
   if not element then
@@ -12,7 +13,8 @@ for index = -1, -KEPT, -1 do
   end
   local number, before = struct.unpack(">I7I7", element)
   latest, reached = math.max(latest, number), number
-  if number <= cursor then
+  room = room - #element
+  if number <= cursor or room < 0 then
     break
   end
   table.insert(news, 1, string.sub(element, 15))

@@ -15,11 +15,16 @@ local function restoration(marker, known, known_at, survived, receipt)
     if known_at <= old_written then
       written, added, survived = old_written, max(0, old_known - old_survived), min(survived, old_survived)
       receipt = added > 0 and old_receipt or receipt
-      if old_at > known_at or old_at == known_at and old_known > known then
+      if old_at > known_at or old_at == known_at and (old_known > known or old_known == 0) then
         known, known_at = old_known, old_at
       end
     end
   end
   marker = pack(MARKER_VALUE, FORMAT, RESTORED, written, known_at, known, survived, receipt)
   return max(0, known - survived) - added, receipt, marker
+end
+
+-- A counter that was cleared is known to be empty now, so nothing from before is put back.
+local function cleared_marker()
+  return pack(MARKER_VALUE, FORMAT, RESTORED, now, now, 0, 0, 0)
 end
