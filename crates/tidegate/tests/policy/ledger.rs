@@ -153,6 +153,13 @@ fn a_permit_is_released_while_its_limit_is_out_of_the_policy() {
     block_on(running.ticket().unwrap().finished(Ending::success()));
     engine.reload(policy.parse().unwrap()).unwrap();
     assert_eq!(used(&engine, "l"), 0);
+
+    let ticket = engine.check(&Request::new()).unwrap().take_ticket().unwrap();
+    let text = block_on(engine.tickets().issue(ticket));
+    engine.reload("limits: []".parse().unwrap()).unwrap();
+    block_on(engine.tickets().finish(&text, Ending::success())).unwrap();
+    engine.reload(policy.parse().unwrap()).unwrap();
+    assert_eq!(used(&engine, "l"), 0);
 }
 
 #[test]

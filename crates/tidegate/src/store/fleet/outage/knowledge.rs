@@ -74,6 +74,8 @@ pub(super) struct Known {
     pub(super) store_time: Micros,
     pub(super) asked: Micros,
     pub(super) server: ServerId,
+    /// The server that held the counter before this one. A late word from it must not pass for another failover.
+    pub(super) former_server: Option<ServerId>,
     /// Set when usage has just fallen. That is usually a refund, but it may turn out to have been a loss.
     pub(super) before_fall: Option<Box<BeforeFall>>,
 }
@@ -100,6 +102,11 @@ impl Known {
 
     pub(super) fn is_exhausted(&self, now: Micros) -> bool {
         !self.rule.fits(&self.state, self.time_in_store(now), 1)
+    }
+
+    /// Whether a reading that we `asked` for comes from before the last failover.
+    fn is_outdated(&self, sighting: &Sighting, asked: Micros) -> bool {
+        self.former_server == Some(sighting.server) && asked <= self.asked
     }
 
     /// Whether a bucket that is absent may just have filled up and expired, sooner than this node thought. Others may
@@ -152,6 +159,9 @@ impl Known {
             let before = BeforeFall { state, store_time: self.store_time, fell_at: sighting.time };
             self.before_fall = Some(Box::new(before));
         }
+        if sighting.server != self.server {
+            self.former_server = Some(self.server);
+        }
         (self.store_time, self.asked, self.server) = (sighting.time, asked, sighting.server);
     }
 }
@@ -177,7 +187,12 @@ impl Knowledge {
         sighting: &Sighting,
         asked: Micros,
     ) -> Option<Operation> {
-        self.table.read(id, |known| known.restore(*id, sighting, asked >= known.asked))?
+        self.table.read(id, |known| {
+            if known.is_outdated(sighting, asked) {
+                return None;
+            }
+            known.restore(*id, sighting, asked >= known.asked)
+        })?
     }
 
     /// Takes in a reading of our own. Returns what puts back a loss, and whether other nodes should hear of it.
@@ -212,6 +227,7 @@ impl Knowledge {
                         store_time,
                         asked,
                         server,
+                        former_server: None,
                         before_fall: None,
                     };
                     insert(shard, *id, known, asked);
@@ -221,6 +237,9 @@ impl Knowledge {
                     sighting.is_clear || *is_long && sighting.used != sighting.used_before,
                 );
             };
+            if known.is_outdated(sighting, asked) {
+                return (None, false);
+            }
             let is_later = asked > known.asked || sighting.time >= known.store_time;
             let (restore, used) =
                 (known.restore(*id, sighting, is_later), known.used_at(sighting.time));
@@ -255,6 +274,9 @@ impl Knowledge {
     ) -> Option<Operation> {
         self.table.with(id, |shard| {
             let known = shard.get_mut(id)?;
+            if known.former_server == Some(sighting.server) {
+                return None;
+            }
             let restore = known.restore(*id, sighting, sighting.time >= known.store_time);
             let used = known.used_at(sighting.time);
             let is_newer = sighting.time > known.store_time
