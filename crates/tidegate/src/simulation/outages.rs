@@ -267,3 +267,51 @@ fn a_debt_whose_payment_goes_unanswered_is_paid_once() {
     scene.wait(1);
     assert_eq!((scene.stored(), scene.engine(0).stats().redis.unwrap().unsettled), (20, 0));
 }
+
+#[test]
+fn a_first_request_costs_no_more_than_a_nodes_part_of_what_is_left() {
+    for settings in LONG {
+        let scene = Scene::new(settings);
+        let admits = |node, cost| scene.engine(node).check(&Request::new().cost(cost)).unwrap().is_allowed();
+        assert!(admits(0, 300) && admits(1, 300));
+        scene.wait(1);
+        scene.freeze(true);
+        assert!(!admits(0, 390) && !admits(1, 390), "{settings}");
+        assert!(admits(0, 200) && admits(1, 200), "{settings}");
+    }
+}
+
+#[test]
+fn every_node_that_knows_a_key_hears_that_it_is_used_up() {
+    let scene = Scene::new("rate: 1000/month");
+    assert_eq!([scene.admits(1, 1), scene.admits(0, 1000)], [1, 999]);
+    scene.wait(1);
+    scene.freeze(true);
+    assert_eq!(scene.admits(1, 10), 0);
+}
+
+#[test]
+fn a_reset_cancels_the_debt_of_a_node_that_knows_nothing_else() {
+    let scene = Scene::new("rate: 1000/month");
+    scene.freeze(true);
+    assert_eq!(scene.admits(1, 20), 20);
+    scene.freeze(false);
+    scene.clock.advance(Duration::from_secs(1));
+    let admin = scene.engine(0).admin();
+    block_on(admin.reset(&admin.keys_of(&Request::new().only("l")).unwrap()[0])).unwrap();
+    scene.wait(1);
+    assert_eq!(scene.stored(), 0);
+}
+
+#[test]
+fn a_flood_on_a_short_bucket_gains_nothing_from_an_outage() {
+    let scene = Scene::new("rate: 100/s");
+    let mut admitted = 0;
+    for tenth in 0..90 {
+        scene.freeze((30..60).contains(&tenth));
+        scene.nodes.iter().for_each(|(_, link)| link.run_tasks());
+        admitted += (0..100).map(|nth| scene.admits(nth % 2, 1)).sum::<usize>();
+        scene.clock.advance(Duration::from_millis(100));
+    }
+    assert!((970..=1_000).contains(&admitted), "{admitted}, where a healthy store admits 990");
+}

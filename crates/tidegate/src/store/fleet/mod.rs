@@ -191,6 +191,9 @@ impl Fleet {
 
     /// What this node owes. `is_complete` adds all that it knows.
     pub(crate) fn save(&self, is_complete: bool) -> SavedOutage {
+ if is_complete {
+ self.outage.doubts.guess_now(&self.outage, self.clock.now());
+}
         self.outage.save(is_complete, self.shared.health().error.is_some(), self.clock.now())
     }
 

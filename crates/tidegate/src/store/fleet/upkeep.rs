@@ -65,7 +65,7 @@ impl Fleet {
 
     pub(super) async fn exchange_news(&self) {
         let news = &self.outage.news;
-        let Some((cursor, ours)) = news.take_outgoing(!self.outage.knowledge.is_empty()) else {
+        let Some((cursor, ours)) = news.take_outgoing(self.outage.needs_news()) else {
             return;
         };
         let Ok(exchange) = self.shared.exchange_news(cursor, ours.clone()).await else {

@@ -121,6 +121,16 @@ impl Doubts {
         request
     }
 
+    /// The node is stopping, and its successor gets its debts without these doubts. So the guess about the calls whose
+    /// connection has closed is made now.
+    pub(in crate::store::fleet) fn guess_now(&self, outage: &Outage, now: Micros) {
+        self.resolve(outage, |_| None, now);
+        let mut doubts = self.0.lock();
+        for doubt in doubts.iter_mut().filter(|doubt| doubt.is_hopeless && doubt.forgiven.is_none()) {
+            doubt.assume_it_ran(outage, now);
+        }
+    }
+
     /// Acts on what has become known. Returns the counters whose debts have to wait.
     pub(in crate::store::fleet) fn resolve(
         &self,

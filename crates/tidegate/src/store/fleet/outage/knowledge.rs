@@ -7,7 +7,7 @@ use tidegate_core::{Micros, Rule, SECOND, State};
 use super::table::{ENTRIES_PER_SHARD, Shard, Table};
 use crate::store::fleet::{Action, Counter, CounterId, Loss, Operation, Reading, ServerId, Tag};
 
-/// A counter is news each time its usage passes into another of this many parts of its limit.
+/// A counter is news each time its usage passes into another of this many parts of its limit, and when it is used up.
 const STEPS: u64 = 40;
 /// A counter that was reset or refunded is remembered this long, to outweigh other nodes' older knowledge.
 const KEEP_IDLE: Micros = 60 * SECOND;
@@ -243,7 +243,8 @@ impl Knowledge {
             let is_later = asked > known.asked || sighting.time >= known.store_time;
             let (restore, used) =
                 (known.restore(*id, sighting, is_later), known.used_at(sighting.time));
-            let has_crossed = sighting.used.div_ceil(step(rule)) != used.div_ceil(step(rule));
+            let stage = |used: u64| (used.div_ceil(step(rule)), used >= rule.most_at_once());
+ let has_crossed = stage(sighting.used) != stage(used);
             let is_born = sighting.was_absent && sighting.used > 0;
             // Two answers can be taken in out of order. Of two charges at one moment, the greater count is the later.
             let is_overtaken = match sighting.time.cmp(&known.store_time) {

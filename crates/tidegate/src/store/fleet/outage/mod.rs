@@ -97,6 +97,11 @@ impl Outage {
         }
     }
 
+    /// Whether this node knows or owes anything that another's news could change, as a reset does.
+    pub(super) fn needs_news(&self) -> bool {
+        !self.knowledge.is_empty() || self.backlog.len() > 0 || self.overdrafts.table.len() > 0
+    }
+
     /// Takes in what other nodes have announced.
     pub(super) fn hear(&self, news: &[u8], now: Micros) {
         for (id, sighting) in self.news.read(news, now) {

@@ -55,6 +55,8 @@ pub(super) struct Overdraft {
     share: Option<Rule>,
     nodes: u64,
     has_admitted: bool,
+    /// What this node has admitted and not yet handed to the backlog, whether it still counts or not.
+    unpaid: u64,
     /// Lets the store take the debt only once. `None` once the debt has gone to the backlog.
     token: Option<u128>,
 }
@@ -87,6 +89,11 @@ impl Overdraft {
                 &mut allowance,
                 (left - spare).saturating_add(start.owed.saturating_mul(draw.nodes)),
             );
+        } else if rule.is_bucket() {
+            // The share starts as empty as the whole bucket was known to be.
+            let share = draw.share.0;
+            let used = u128::from(rule.used(&state, time).min(rule.capacity())) * u128::from(share.capacity());
+            share.charge(&mut allowance, time, (used / u128::from(rule.capacity().max(1))) as u64, |_| true);
         }
         rule.adjust(&mut state, time, catching_up(rule, start.owed), |_| true);
         Self {
@@ -99,6 +106,7 @@ impl Overdraft {
             share: (!draw.counter.is_long).then(|| draw.share.0.clone()),
             nodes: draw.nodes,
             has_admitted: start.owed > 0,
+            unpaid: 0,
             token: Some(u128::from_le_bytes(crate::random::bytes())),
         }
     }
@@ -109,7 +117,12 @@ impl Overdraft {
 
     fn owed(&self, now: Micros) -> u64 {
         let used = |state| self.counter.rule.used(state, self.time_at(now));
-        used(&self.believed).saturating_sub(used(&self.baseline))
+        let owed = used(&self.believed).saturating_sub(used(&self.baseline));
+        match &self.share {
+            // The whole bucket would refill one node's charges at once, but the other nodes are drawing on it too.
+            Some(share) if share.is_bucket() => owed.max(share.used(&self.allowance, self.time_at(now)).min(self.unpaid)),
+            _ => owed,
+        }
     }
 
     /// Moves to the rules of this request, after a reload or a change of tier.
@@ -141,16 +154,22 @@ impl Overdraft {
         }
     }
 
+    /// This node's part of what the key is thought to have left. Even its first request may cost no more.
+    fn equal_part(&self) -> u64 {
+        let rule = &self.counter.rule;
+        rule.most_at_once().saturating_sub(rule.used(&self.believed, self.time)).div_ceil(self.nodes.max(1))
+    }
+
     /// How long until the allowance has room for the request. `None` if it has now.
     fn ration(&self, draw: &Draw<'_>) -> Option<Retry> {
         let (rule, needed) = match &self.share {
             _ if draw.is_unrationed => return None,
             Some(share) => (share, draw.share.1.needed()),
-            None if !self.has_admitted => return None,
+            None if !self.has_admitted && draw.ask.cost <= self.equal_part() => return None,
             None => {
                 let for_all =
                     Ask { cost: draw.ask.cost.max(1).saturating_mul(self.nodes), ..draw.ask };
-                (&*self.counter.rule, for_all.needed().min(self.counter.rule.most_at_once()))
+                (&*self.counter.rule, for_all.needed().min(MAX_COUNT))
             }
         };
         if rule.fits(&self.allowance, self.time, needed) {
@@ -194,6 +213,7 @@ impl Overdraft {
         );
         self.counter.rule.charge(&mut self.believed, self.time, amount, |_| true);
         self.has_admitted |= amount > 0;
+        self.unpaid = self.unpaid.saturating_add(amount);
     }
 
     /// Returns the part of the adjustment that is about a debt which has been paid.
@@ -217,6 +237,7 @@ impl Overdraft {
         let charged_at = rule.charged_at(amount, receipt);
         rule.refund(&mut self.allowance, self.time, here.saturating_mul(times), charged_at);
         self.counter.rule.refund(&mut self.believed, self.time, here, charged_at);
+        self.unpaid = self.unpaid.saturating_sub(here);
         self.has_admitted &= here == 0 || self.owed(now) > 0;
         (here < amount).then_some(Adjustment::Refund { amount: amount - here, receipt })
     }
@@ -225,7 +246,8 @@ impl Overdraft {
     pub(super) fn debt(&self, now: Micros) -> Option<Queued> {
         let (amount, token) = (self.owed(now), self.token?);
         let rule = &self.counter.rule;
-        let counts_for = rule.outcome(&self.believed, self.time_at(now), None).reset_after();
+        let counts_for = |rule: &Rule, state| rule.outcome(state, self.time_at(now), None).reset_after();
+        let of_share = self.share.as_ref().map_or(0, |share| counts_for(share, &self.allowance));
         let action = Action::Debt { stamp: rule.receipt(&self.believed, self.time) };
         let operation =
             Operation { counter: self.counter.clone(), amount, keep: MAX_COUNT, action };
@@ -233,7 +255,7 @@ impl Overdraft {
             operation,
             token,
             dated: self.time,
-            expires: now.saturating_add(counts_for),
+            expires: now.saturating_add(counts_for(rule, &self.believed).max(of_share)),
         })
     }
 }
@@ -317,6 +339,7 @@ impl Overdrafts {
             let Some(overdraft) = shard.get_mut(id) else { return 0 };
             overdraft.time = overdraft.time_at(now);
             let amount = amount.min(overdraft.owed(now));
+            overdraft.unpaid = overdraft.unpaid.saturating_sub(amount);
             overdraft
                 .counter
                 .rule
@@ -336,7 +359,8 @@ impl Overdrafts {
         self.table.retain_in(tag, |id, overdraft| {
             if is_payable(id) {
                 overdraft.debt(now).into_iter().for_each(&mut pay);
-                (overdraft.token, overdraft.baseline) = (None, overdraft.believed.clone());
+                (overdraft.token, overdraft.unpaid) = (None, 0);
+ overdraft.baseline = overdraft.believed.clone();
             }
             match &overdraft.share {
                 Some(share) => {
