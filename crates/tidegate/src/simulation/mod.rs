@@ -1,7 +1,7 @@
 //! A fleet on virtual time, under random policies, requests and faults.
 //!
 //! Everything follows from one seed. `TIDEGATE_SEEDS=17..18 cargo test -p tidegate --lib simulation` replays
-//! seed 17, and a longer range makes a longer run. A new setting or action joins `policies.rs` or `run.rs`.
+//! seed 17, and a longer range makes a longer run. A new setting or action joins `policies.rs` or `run/`.
 
 #![allow(clippy::unwrap_used, reason = "it is a test")]
 

@@ -272,7 +272,8 @@ fn a_debt_whose_payment_goes_unanswered_is_paid_once() {
 fn a_first_request_costs_no_more_than_a_nodes_part_of_what_is_left() {
     for settings in LONG {
         let scene = Scene::new(settings);
-        let admits = |node, cost| scene.engine(node).check(&Request::new().cost(cost)).unwrap().is_allowed();
+        let admits =
+            |node, cost| scene.engine(node).check(&Request::new().cost(cost)).unwrap().is_allowed();
         assert!(admits(0, 300) && admits(1, 300));
         scene.wait(1);
         scene.freeze(true);

@@ -5,7 +5,7 @@ use std::{
     future::poll_fn,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     task::Poll,
     time::Duration,
@@ -66,6 +66,8 @@ pub(super) struct Link {
     clock: Clock,
     id: String,
     is_cluster: bool,
+    /// Its node has handed over to another, which hears none of its answers.
+    pub(super) has_stopped: Arc<AtomicBool>,
     calls: Mutex<VecDeque<Call>>,
     late_answers: Arc<Mutex<VecDeque<LateAnswer>>>,
     pub(super) tasks: Mutex<Vec<Reply<'static, ()>>>,
@@ -83,6 +85,7 @@ impl Link {
             clock,
             id,
             is_cluster,
+            has_stopped: Arc::default(),
             calls: Mutex::default(),
             late_answers: Arc::default(),
             tasks: Mutex::default(),
@@ -156,10 +159,11 @@ impl SharedStore for Link {
             operations.iter().filter(|operation| !matches!(operation.action, Action::Peek)).count();
         self.server.lock().writes += writes as u64;
         let (clock, late_answers) = (self.clock.clone(), self.late_answers.clone());
-        let unanswered = self.server.lock().unanswered.clone();
+        let (unanswered, has_stopped) =
+            (self.server.lock().unanswered.clone(), self.has_stopped.clone());
         self.send_call(move |data, delivery| {
             let server = data.server;
-            if delivery == Delivery::Unanswered {
+            if delivery == Delivery::Unanswered || has_stopped.load(Relaxed) {
                 let is_metered = |operation: &&Operation| {
                     operation.counter.rule.capacity() == super::policies::METER
                 };

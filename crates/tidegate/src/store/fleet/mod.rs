@@ -79,7 +79,13 @@ impl Fleet {
         let (operations, mut readings) = self.shared.decide(operations, waited).await?;
         let taken = amounts_taken(&operations, &readings);
         for ((operation, reading), taken) in operations.iter().zip(&readings).zip(taken) {
-            let lacking = self.outage.take_in(operation, reading, taken, (asked, Access::Write));
+            let lacking = self.outage.take_in(
+                operation,
+                reading,
+                taken,
+                (asked, Access::Write),
+                &*self.shared,
+            );
             // The charge that this refund is about has been lost, and is yet to be put back.
             if lacking > 0 && reading.was_absent && operation.action.is_refund() {
                 self.outage.defer_operation(operation.clone(), asked);
@@ -161,7 +167,8 @@ impl Fleet {
         let peek = Operation { counter, amount: 0, keep: 0, action: Action::Peek };
         let (operations, mut readings) = self.shared.decide(smallvec![peek], None).await.ok()?;
         let (peek, mut reading) = (operations.first()?, readings.pop()?);
-        let lacking = self.outage.take_in(peek, &reading, 0, (self.clock.now(), Access::Peek));
+        let lacking =
+            self.outage.take_in(peek, &reading, 0, (self.clock.now(), Access::Peek), &*self.shared);
         for adjustment in [Adjustment::force(lacking), adjustment] {
             reading.adjust(&peek.counter.rule, adjustment);
         }
@@ -191,9 +198,9 @@ impl Fleet {
 
     /// What this node owes. `is_complete` adds all that it knows.
     pub(crate) fn save(&self, is_complete: bool) -> SavedOutage {
- if is_complete {
- self.outage.doubts.guess_now(&self.outage, self.clock.now());
-}
+        if is_complete {
+            self.outage.doubts.guess_now(&self.outage, self.clock.now());
+        }
         self.outage.save(is_complete, self.shared.health().error.is_some(), self.clock.now())
     }
 

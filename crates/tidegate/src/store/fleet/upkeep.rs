@@ -73,7 +73,7 @@ impl Fleet {
         };
         let now = self.clock.now();
         news.exchanged(&exchange, now);
-        exchange.news.iter().for_each(|message| self.outage.hear(message, now));
+        exchange.news.iter().for_each(|message| self.outage.hear(message, now, &*self.shared));
     }
 
     /// Reads each known counter whose server has been replaced, which shows what that has lost. False if some

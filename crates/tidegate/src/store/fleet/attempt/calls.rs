@@ -141,8 +141,13 @@ impl Attempt<'_> {
             group.iter().zip(operations).zip(readings).zip(taken)
         {
             let (Counter { id, rule, .. }, now) = (&operation.counter, reading.now);
-            let lacking =
-                self.fleet.outage.take_in(operation, reading, taken, (self.began, self.access));
+            let lacking = self.fleet.outage.take_in(
+                operation,
+                reading,
+                taken,
+                (self.began, self.access),
+                &*self.fleet.shared,
+            );
             let is_leased =
                 self.charges[at].rule.shared.as_ref().is_some_and(|rule| rule.is_leased);
             if self.access == Access::Peek && is_leased {

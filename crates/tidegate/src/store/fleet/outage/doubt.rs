@@ -126,7 +126,8 @@ impl Doubts {
     pub(in crate::store::fleet) fn guess_now(&self, outage: &Outage, now: Micros) {
         self.resolve(outage, |_| None, now);
         let mut doubts = self.0.lock();
-        for doubt in doubts.iter_mut().filter(|doubt| doubt.is_hopeless && doubt.forgiven.is_none()) {
+        for doubt in doubts.iter_mut().filter(|doubt| doubt.is_hopeless && doubt.forgiven.is_none())
+        {
             doubt.assume_it_ran(outage, now);
         }
     }

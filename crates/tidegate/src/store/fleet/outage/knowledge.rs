@@ -5,7 +5,9 @@ use std::{cmp::Ordering, sync::Arc};
 use tidegate_core::{Micros, Rule, SECOND, State};
 
 use super::table::{ENTRIES_PER_SHARD, Shard, Table};
-use crate::store::fleet::{Action, Counter, CounterId, Loss, Operation, Reading, ServerId, Tag};
+use crate::store::fleet::{
+    Action, Counter, CounterId, Loss, Operation, Reading, ServerId, SharedStore, Tag,
+};
 
 /// A counter is news each time its usage passes into another of this many parts of its limit, and when it is used up.
 const STEPS: u64 = 40;
@@ -74,8 +76,6 @@ pub(super) struct Known {
     pub(super) store_time: Micros,
     pub(super) asked: Micros,
     pub(super) server: ServerId,
-    /// The server that held the counter before this one. A late word from it must not pass for another failover.
-    pub(super) former_server: Option<ServerId>,
     /// Set when usage has just fallen. That is usually a refund, but it may turn out to have been a loss.
     pub(super) before_fall: Option<Box<BeforeFall>>,
 }
@@ -104,9 +104,9 @@ impl Known {
         !self.rule.fits(&self.state, self.time_in_store(now), 1)
     }
 
-    /// Whether a reading that we `asked` for comes from before the last failover.
-    fn is_outdated(&self, sighting: &Sighting, asked: Micros) -> bool {
-        self.former_server == Some(sighting.server) && asked <= self.asked
+    /// Whether a sighting is a late word from a server that has been replaced, which must not pass for another failover.
+    fn is_outdated(&self, id: &CounterId, sighting: &Sighting, store: &dyn SharedStore) -> bool {
+        sighting.server != self.server && store.server(id.tag) == Some(self.server)
     }
 
     /// Whether a bucket that is absent may just have filled up and expired, sooner than this node thought. Others may
@@ -159,9 +159,6 @@ impl Known {
             let before = BeforeFall { state, store_time: self.store_time, fell_at: sighting.time };
             self.before_fall = Some(Box::new(before));
         }
-        if sighting.server != self.server {
-            self.former_server = Some(self.server);
-        }
         (self.store_time, self.asked, self.server) = (sighting.time, asked, sighting.server);
     }
 }
@@ -186,9 +183,10 @@ impl Knowledge {
         id: &CounterId,
         sighting: &Sighting,
         asked: Micros,
+        store: &dyn SharedStore,
     ) -> Option<Operation> {
         self.table.read(id, |known| {
-            if known.is_outdated(sighting, asked) {
+            if known.is_outdated(id, sighting, store) {
                 return None;
             }
             known.restore(*id, sighting, asked >= known.asked)
@@ -202,6 +200,7 @@ impl Knowledge {
         state: &State,
         sighting: &Sighting,
         asked: Micros,
+        store: &dyn SharedStore,
     ) -> (Option<Operation>, bool) {
         let Counter { id, rule, is_long } = counter;
         let is_worth_keeping = sighting.is_clear
@@ -227,7 +226,6 @@ impl Knowledge {
                         store_time,
                         asked,
                         server,
-                        former_server: None,
                         before_fall: None,
                     };
                     insert(shard, *id, known, asked);
@@ -237,14 +235,14 @@ impl Knowledge {
                     sighting.is_clear || *is_long && sighting.used != sighting.used_before,
                 );
             };
-            if known.is_outdated(sighting, asked) {
+            if known.is_outdated(id, sighting, store) {
                 return (None, false);
             }
             let is_later = asked > known.asked || sighting.time >= known.store_time;
             let (restore, used) =
                 (known.restore(*id, sighting, is_later), known.used_at(sighting.time));
             let stage = |used: u64| (used.div_ceil(step(rule)), used >= rule.most_at_once());
- let has_crossed = stage(sighting.used) != stage(used);
+            let has_crossed = stage(sighting.used) != stage(used);
             let is_born = sighting.was_absent && sighting.used > 0;
             // Two answers can be taken in out of order. Of two charges at one moment, the greater count is the later.
             let is_overtaken = match sighting.time.cmp(&known.store_time) {
@@ -272,10 +270,11 @@ impl Knowledge {
         id: &CounterId,
         sighting: &Sighting,
         now: Micros,
+        store: &dyn SharedStore,
     ) -> Option<Operation> {
         self.table.with(id, |shard| {
             let known = shard.get_mut(id)?;
-            if known.former_server == Some(sighting.server) {
+            if known.is_outdated(id, sighting, store) {
                 return None;
             }
             let restore = known.restore(*id, sighting, sighting.time >= known.store_time);

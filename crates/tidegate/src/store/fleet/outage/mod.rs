@@ -20,7 +20,7 @@ mod table;
 use foldhash::HashSet;
 use tidegate_core::{Adjustment, Ask, Micros, Outcome, Rule};
 
-use super::{Action, Counter, CounterId, Operation, Reading, Tag};
+use super::{Action, Counter, CounterId, Operation, Reading, SharedStore, Tag};
 use crate::store::Access;
 use backlog::Backlog;
 pub(super) use backlog::Queued;
@@ -63,6 +63,7 @@ impl Outage {
         reading: &Reading,
         taken: u64,
         (asked, access): (Micros, Access),
+        store: &dyn SharedStore,
     ) -> u64 {
         let counter = &operation.counter;
         if counter.rule.holds_permits() || counter.id.is_guard() {
@@ -70,10 +71,10 @@ impl Outage {
         }
         let sighting = Sighting::of(operation, reading, taken);
         let restore = if access == Access::Peek {
-            self.knowledge.loss(&counter.id, &sighting, asked)
+            self.knowledge.loss(&counter.id, &sighting, asked, store)
         } else {
             let (restore, is_news) =
-                self.knowledge.learn(counter, &reading.state, &sighting, asked);
+                self.knowledge.learn(counter, &reading.state, &sighting, asked, store);
             if is_news {
                 self.news.announce(counter.id, &sighting);
             }
@@ -103,9 +104,9 @@ impl Outage {
     }
 
     /// Takes in what other nodes have announced.
-    pub(super) fn hear(&self, news: &[u8], now: Micros) {
+    pub(super) fn hear(&self, news: &[u8], now: Micros, store: &dyn SharedStore) {
         for (id, sighting) in self.news.read(news, now) {
-            let restore = self.knowledge.hear(&id, &sighting, now);
+            let restore = self.knowledge.hear(&id, &sighting, now, store);
             self.act_on(&id, &sighting, restore, now);
         }
     }

@@ -92,8 +92,14 @@ impl Overdraft {
         } else if rule.is_bucket() {
             // The share starts as empty as the whole bucket was known to be.
             let share = draw.share.0;
-            let used = u128::from(rule.used(&state, time).min(rule.capacity())) * u128::from(share.capacity());
-            share.charge(&mut allowance, time, (used / u128::from(rule.capacity().max(1))) as u64, |_| true);
+            let used = u128::from(rule.used(&state, time).min(rule.capacity()))
+                * u128::from(share.capacity());
+            share.charge(
+                &mut allowance,
+                time,
+                (used / u128::from(rule.capacity().max(1))) as u64,
+                |_| true,
+            );
         }
         rule.adjust(&mut state, time, catching_up(rule, start.owed), |_| true);
         Self {
@@ -120,7 +126,9 @@ impl Overdraft {
         let owed = used(&self.believed).saturating_sub(used(&self.baseline));
         match &self.share {
             // The whole bucket would refill one node's charges at once, but the other nodes are drawing on it too.
-            Some(share) if share.is_bucket() => owed.max(share.used(&self.allowance, self.time_at(now)).min(self.unpaid)),
+            Some(share) if share.is_bucket() => {
+                owed.max(share.used(&self.allowance, self.time_at(now)).min(self.unpaid))
+            }
             _ => owed,
         }
     }
@@ -157,7 +165,9 @@ impl Overdraft {
     /// This node's part of what the key is thought to have left. Even its first request may cost no more.
     fn equal_part(&self) -> u64 {
         let rule = &self.counter.rule;
-        rule.most_at_once().saturating_sub(rule.used(&self.believed, self.time)).div_ceil(self.nodes.max(1))
+        rule.most_at_once()
+            .saturating_sub(rule.used(&self.believed, self.time))
+            .div_ceil(self.nodes.max(1))
     }
 
     /// How long until the allowance has room for the request. `None` if it has now.
@@ -246,7 +256,8 @@ impl Overdraft {
     pub(super) fn debt(&self, now: Micros) -> Option<Queued> {
         let (amount, token) = (self.owed(now), self.token?);
         let rule = &self.counter.rule;
-        let counts_for = |rule: &Rule, state| rule.outcome(state, self.time_at(now), None).reset_after();
+        let counts_for =
+            |rule: &Rule, state| rule.outcome(state, self.time_at(now), None).reset_after();
         let of_share = self.share.as_ref().map_or(0, |share| counts_for(share, &self.allowance));
         let action = Action::Debt { stamp: rule.receipt(&self.believed, self.time) };
         let operation =
@@ -360,7 +371,7 @@ impl Overdrafts {
             if is_payable(id) {
                 overdraft.debt(now).into_iter().for_each(&mut pay);
                 (overdraft.token, overdraft.unpaid) = (None, 0);
- overdraft.baseline = overdraft.believed.clone();
+                overdraft.baseline = overdraft.believed.clone();
             }
             match &overdraft.share {
                 Some(share) => {

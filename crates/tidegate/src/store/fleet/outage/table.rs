@@ -2,7 +2,6 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use crate::store::fleet::{CounterId, Tag};
@@ -12,7 +11,11 @@ const SHARDS: usize = 2 * Tag::COUNT;
 /// Whoever adds an entry checks this. It makes 262,144 in all.
 pub(super) const ENTRIES_PER_SHARD: usize = 4_096;
 
-pub(super) type Shard<T> = HashMap<CounterId, T>;
+#[cfg(not(test))]
+pub(super) type Shard<T> = foldhash::HashMap<CounterId, T>;
+/// The order of a shard decides that of a node's calls, which a seed of the simulation has to replay.
+#[cfg(test)]
+pub(super) type Shard<T> = std::collections::HashMap<CounterId, T, foldhash::fast::FixedState>;
 
 pub(super) struct Table<T> {
     shards: Box<[Mutex<Shard<T>>]>,

@@ -1,5 +1,7 @@
 //! One run: a fleet, its callers, its operators and its faults.
 
+mod changes;
+
 use std::{
     pin::{Pin, pin},
     sync::Arc,
@@ -19,9 +21,9 @@ use super::{
 use crate::{
     Clock, Decision, Ending, Engine, ManualClock, Pending, Request, Ticket,
     admission::Options,
-    operate::{Effect, SavedState},
+    operate::SavedState,
     policy::{limit::Limit, spec::SyncMode},
-    store::fleet::{Fleet, Reply, SharedStore},
+    store::fleet::Fleet,
 };
 
 const STEPS: usize = 120;
@@ -355,75 +357,6 @@ impl Run {
                     let _ = self.finish(engine.tickets().finish(&text, ending));
                 }
             }
-        }
-    }
-
-    /// Acts on one of the random limits.
-    fn operate(&mut self) {
-        let engine = self.any_engine();
-        let request =
-            Request::new().with("user", self.dice.pick(&USERS)).only(self.dice.pick(&["l0", "l1"]));
-        let Some(key) = engine.admin().keys_of(&request).unwrap_or_default().pop() else { return };
-        let (admin, lasts) = (engine.admin(), Duration::from_secs(1));
-        let action = self.dice.below(5);
-        self.story.push(format!("an operator takes action {action} on {key:?}"));
-        let to = serde_json::Map::from_iter([("rate".to_owned(), "4/s".into())]);
-        let acting: Reply<'_, _> = match action {
-            0 => Box::pin(admin.reset(&key)),
-            1 => Box::pin(admin.unban(&key)),
-            _ => {
-                let effect = [Effect::Ban, Effect::Shadow, Effect::Override { to }]
-                    [action as usize - 2]
-                    .clone();
-                Box::pin(async { admin.set_control(&key, effect, lasts).await.map(drop) })
-            }
-        };
-        // An action fails if it does not suit the limit, or the store is down.
-        let _ = self.finish(acting);
-    }
-
-    fn reload(&mut self) {
-        let (text, policy) = policy(&mut self.dice);
-        self.story.push(format!("a node reloads {text}"));
-        self.any_engine().reload(policy).unwrap();
-        self.audit.last_reload = self.now();
-    }
-
-    fn restart(&mut self) {
-        // A node in memory saves no permits, and a ticket's local part goes with its node, so it drains first.
-        self.drain();
-        let nth = self.dice.below(self.engines.len() as u64) as usize;
-        // A node that stops leaves behind the answers that it has yet to get, so here they come first.
-        self.quiesce(2);
-        let old = self.engines[nth].clone();
-        self.check_refusals(&old);
-        let mut saved = Vec::new();
-        old.save_state(&mut saved).unwrap();
-        let fleet_state = old.save_fleet_state(true);
-        let engine =
-            self.start_engine(self.server.is_none().then(|| SavedState::new(saved).unwrap()));
-        if let Some(fleet_state) = fleet_state {
-            engine.restore_fleet_state(&fleet_state, Duration::ZERO, true).unwrap();
-        }
-        self.engines[nth] = engine;
-    }
-
-    fn break_store(&mut self) {
-        let is_emptied = self.dice.one_in(4);
-        self.story.push(
-            if is_emptied { "the store is emptied" } else { "the store freezes or thaws" }.into(),
-        );
-        self.audit.has_had_fault = true;
-        if is_emptied {
-            self.audit.has_been_emptied = true;
-            self.audit.lost_in_flight = self
-                .server
-                .iter()
-                .map(|server| server.lock().unanswered.load(std::sync::atomic::Ordering::Relaxed))
-                .sum();
-            self.links[0].purge().unwrap();
-        } else {
-            self.with_server(|server| server.is_frozen = !server.is_frozen);
         }
     }
 
