@@ -3,7 +3,7 @@
 
 attributes:
   # Only a key in the table names a user. An invented one leaves the caller anonymous.
-  user: {from: header.x-api-key, table: {k-alice: alice, k-bob: bob}}
+  user: {from: header.x-api-key, table: {k-alice: alice, k-bob: bob, k-carol: carol}}
   tier: {from: user, table: {alice: important}, default: standard}
 
 allow:
@@ -28,3 +28,10 @@ limits:
     # While the backend is slow or failing, the total falls to the floor.
     adapt: {floor: 500/s, latency: 500ms, errors: 10%}
     fallback: {status: 200, body: '{"message":"Hello (cached)"}'}
+
+  # Reports are slow, and the backend makes few at once. Whoever floods them slows only themselves.
+  - name: reports
+    match: {path: /reports}
+    concurrency: auto
+    fair_by: user
+    replaces: [per-user, total]

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../docs/policy.schema.json
 # SaaS plans: a rate against bursts, and a monthly quota, in front of a backend whose
-# capacity is found by itself, and is last to refuse paying customers.
+# capacity is found by itself. When that runs short, accounts share it by their plans.
 
 attributes:
   account: {from: header.x-api-key, table: {k-acme: acme, k-globex: globex, k-initech: initech}}
@@ -25,4 +25,7 @@ limits:
 
   - name: backend
     concurrency: auto
-    reserve: {match: {plan: [pro, enterprise]}, share: 30%}
+    fair_by: account
+    overrides:
+      - {match: {plan: pro}, weight: 4}
+      - {match: {plan: enterprise}, weight: 10}

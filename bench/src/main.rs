@@ -30,7 +30,8 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("server-grid", servers::grid),
     ("variations", servers::variations),
     ("replay", replay::run),
-    ("overload", overload::run),
+    ("overload", overload::capacity),
+    ("fairness", overload::fairness),
 ];
 
 /// These take minutes, and run only when they are named.

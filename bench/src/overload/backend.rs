@@ -4,6 +4,7 @@ use std::{
     convert::Infallible,
     net::SocketAddr,
     sync::{Arc, Mutex},
+    time::Duration,
 };
 
 use http_body_util::Empty;
@@ -11,18 +12,27 @@ use hyper::{Response, StatusCode, body::Bytes, server::conn::http1, service::ser
 use hyper_util::rt::TokioIo;
 use tokio::{net::TcpListener, time::Instant};
 
-use super::{SERVICE, gradient2::Gradient2};
+use super::{SERVICE, gradient2::Gradient2, queueing::Queues};
+
+/// This tenant's requests take a hundred times as long as those of the tenants after it.
+pub(super) const DEAR_TENANT: usize = 1_000;
+
+/// The baselines are no part of Tidegate, so they act here, just behind the proxy.
+pub(super) enum Gate {
+    None,
+    Gradient2(Mutex<Gradient2>),
+    Queues(Queues),
+}
 
 pub(super) struct Backend {
     /// When each worker is next free. Booking time ahead keeps the capacity exact, whatever the timer does.
     workers: Mutex<Vec<Instant>>,
-    /// The baseline is no part of Tidegate, so it gates here, just behind the proxy.
-    gradient2: Option<Mutex<Gradient2>>,
+    gate: Gate,
 }
 
 impl Backend {
-    pub(super) fn new(gradient2: bool) -> Self {
-        Self { workers: Mutex::default(), gradient2: gradient2.then(Mutex::default) }
+    pub(super) fn new(gate: Gate) -> Self {
+        Self { workers: Mutex::default(), gate }
     }
 
     pub(super) fn set_workers(&self, count: usize) {
@@ -31,18 +41,45 @@ impl Backend {
         workers.resize(count, backlog_ends);
     }
 
-    async fn work(&self) -> StatusCode {
-        let came = Instant::now();
-        if self.gradient2.as_ref().is_some_and(|gate| !gate.lock().expect("no panic").admit()) {
-            return StatusCode::SERVICE_UNAVAILABLE;
+    /// How long a tenant's requests take.
+    pub(super) fn service_time(tenant: usize) -> Duration {
+        if tenant == DEAR_TENANT {
+            100 * SERVICE / 4
+        } else if tenant > DEAR_TENANT {
+            SERVICE / 4
+        } else {
+            SERVICE
         }
+    }
+
+    async fn answer(&self, tenant: usize) -> StatusCode {
+        let came = Instant::now();
+        match &self.gate {
+            Gate::None => self.work(tenant).await,
+            Gate::Gradient2(gate) => {
+                if !gate.lock().expect("no panic").admit() {
+                    return StatusCode::SERVICE_UNAVAILABLE;
+                }
+                self.work(tenant).await;
+                gate.lock().expect("no panic").end(came.elapsed());
+            }
+            Gate::Queues(queues) => {
+                let Some(_seat) = queues.wait(tenant).await else {
+                    return StatusCode::SERVICE_UNAVAILABLE;
+                };
+                self.work(tenant).await;
+            }
+        }
+        StatusCode::OK
+    }
+
+    async fn work(&self, tenant: usize) {
+        let came = Instant::now();
         let done = self.workers.lock().expect("no panic").iter_mut().min().map(|free| {
-            *free = came.max(*free) + SERVICE;
+            *free = came.max(*free) + Self::service_time(tenant);
             *free
         });
         tokio::time::sleep_until(done.unwrap_or(came)).await;
-        self.gradient2.iter().for_each(|gate| gate.lock().expect("no panic").end(came.elapsed()));
-        StatusCode::OK
     }
 
     pub(super) async fn listen(self: Arc<Self>) -> SocketAddr {
@@ -51,9 +88,14 @@ impl Backend {
         tokio::spawn(async move {
             while let Ok((stream, _)) = listener.accept().await {
                 let backend = self.clone();
-                let service = service_fn(move |_| {
+                let service = service_fn(move |request: hyper::Request<_>| {
+                    let tenant = request.headers()["x-tenant"]
+                        .to_str()
+                        .expect("text")
+                        .parse()
+                        .expect("a number");
                     let backend = backend.clone();
-                    let work = tokio::spawn(async move { backend.work().await });
+                    let work = tokio::spawn(async move { backend.answer(tenant).await });
                     async {
                         let mut response = Response::new(Empty::<Bytes>::new());
                         *response.status_mut() = work.await.expect("no panic");

@@ -1,10 +1,12 @@
-//! An open-loop client: it sends on schedule, however slowly the answers come.
+//! Clients: one that sends on schedule however slowly the answers come, and one that waits for each answer.
 
 use std::{
+    ops::Range,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
+use futures_util::future::join_all;
 use http_body_util::{BodyExt, Empty};
 use hyper::{
     Request, StatusCode,
@@ -23,29 +25,53 @@ pub(super) const TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A request that was served in time. Its latency counts from when it was due to be sent.
 pub(super) struct Answer {
+    pub(super) tenant: usize,
+    pub(super) due: Duration,
     pub(super) at: Duration,
     pub(super) latency: Duration,
 }
 
 type Idle = Arc<Mutex<Vec<SendRequest<Empty<Bytes>>>>>;
 
-pub(super) async fn offer(port: u16, per_second: f64, seconds: usize) -> Vec<Answer> {
+/// `schedule` has each request's time and tenant, in order.
+pub(super) async fn offer(port: u16, schedule: Vec<(Duration, usize)>) -> Vec<Answer> {
     let (start, idle, mut requests) = (Instant::now(), Idle::default(), JoinSet::new());
-    for nth in 0..(per_second * seconds as f64) as u32 {
-        let (due, idle) =
-            (start + Duration::from_secs_f64(f64::from(nth) / per_second), idle.clone());
-        sleep_until(due).await;
+    for (due, tenant) in schedule {
+        let idle = idle.clone();
+        sleep_until(start + due).await;
         requests.spawn(async move {
-            let status = timeout(TIMEOUT, send(port, idle)).await.ok()?.expect("an answer");
-            assert!(matches!(status, StatusCode::OK | StatusCode::SERVICE_UNAVAILABLE), "{status}");
-            status.is_success().then(|| Answer { at: start.elapsed(), latency: due.elapsed() })
+            let status = timeout(TIMEOUT, send(port, tenant, idle)).await.ok()?.expect("an answer");
+            assert!(matches!(status.as_u16(), 200 | 429 | 503), "{status}");
+            let at = start.elapsed();
+            status.is_success().then(|| Answer { tenant, due, at, latency: at - due })
         });
     }
     requests.join_all().await.into_iter().flatten().collect()
 }
 
+/// Gives each tenant 24 clients that send again as soon as they are answered. Returns how many of each tenant's
+/// requests were served within `period`.
+pub(super) async fn keep_busy(port: u16, tenants: &[usize], period: Range<Duration>) -> Vec<usize> {
+    let start = Instant::now();
+    let client = async |tenant| {
+        let (idle, mut served) = (Idle::default(), 0);
+        while start.elapsed() < period.end {
+            let status = send(port, tenant, idle.clone()).await.expect("an answer");
+            served += usize::from(status.is_success() && period.contains(&start.elapsed()));
+            if !status.is_success() {
+                tokio::time::sleep(Duration::from_millis(20)).await;
+            }
+        }
+        served
+    };
+    let all_clients =
+        async |&tenant| join_all((0..24).map(|_| client(tenant))).await.into_iter().sum();
+    join_all(tenants.iter().map(all_clients)).await
+}
+
 async fn send(
     port: u16,
+    tenant: usize,
     idle: Idle,
 ) -> Result<StatusCode, Box<dyn std::error::Error + Send + Sync>> {
     let pooled = idle.lock().expect("no panic").pop().filter(|sender| !sender.is_closed());
@@ -61,7 +87,12 @@ async fn send(
     };
     sender.ready().await?;
     let (head, body) = sender
-        .send_request(Request::get("/").header("host", "bench").body(Empty::new())?)
+        .send_request(
+            Request::get("/")
+                .header("host", "bench")
+                .header("x-tenant", tenant)
+                .body(Empty::new())?,
+        )
         .await?
         .into_parts();
     body.collect().await?;

@@ -37,13 +37,15 @@ pub struct LimitStats {
     pub missing_key: u64,
     /// Requests that it skipped, as their frontend cannot say how they complete.
     pub unheard: u64,
+    /// It has `adapt` and has had requests, but none of the signals that it names can be read.
+    pub lacks_signal: bool,
     /// For a concurrency limit.
     pub in_flight: Option<u64>,
     /// For a limit that has a queue: how many wait now, and how long those that waited did.
     pub queue: Option<(u64, Distribution)>,
     /// For a rate: what is in force for a key with no override, each second.
     pub rate: Option<f64>,
-    /// For a concurrency limit: what is in force. `auto` gives it only if it has no key.
+    /// For a concurrency limit: what is in force. For `auto` with a key, the lowest among its keys.
     pub concurrency: Option<u64>,
     /// For a breaker: how many of its keys are open or half-open.
     pub open_breakers: Option<u64>,
@@ -127,7 +129,8 @@ fn limit_stats(bound: &BoundLimit, now: Micros) -> LimitStats {
         unheard: count(Metric::Unreported),
         ..LimitStats::default()
     };
-    let mut has_a_queue = limit.may_delay();
+    stats.lacks_signal = stats.has_matched() && controllers.lacks_signal(limit, now);
+    let has_a_queue = limit.may_delay() || limit.queue.is_some();
     match limit.kind {
         Kind::Rate if limit.is_unlimited => {}
         Kind::Rate => {
@@ -138,15 +141,10 @@ fn limit_stats(bound: &BoundLimit, now: Micros) -> LimitStats {
         }
         Kind::Concurrency(concurrency) => {
             let most = limit.tiers[0].rule.capacity();
-            has_a_queue = concurrency.max_wait.is_some();
             stats.in_flight = Some(count(Metric::Started).saturating_sub(count(Metric::Ended)));
-            stats.concurrency = match concurrency.auto_min {
-                None => Some(most),
-                Some(min) if limit.key.is_empty() => {
-                    Some(controllers.peek_auto(bound.store_key(&[]).fingerprint, min, most))
-                }
-                Some(_) => None,
-            };
+            stats.concurrency = Some(
+                concurrency.auto_min.map_or(most, |min| controllers.lowest_auto(min, most, now)),
+            );
         }
         Kind::Breaker(_) => stats.open_breakers = Some(controllers.open_breakers()),
     }

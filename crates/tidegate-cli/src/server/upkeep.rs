@@ -12,6 +12,8 @@ use crate::monitor::Monitor;
 
 pub(super) async fn run(engine: Arc<Engine>, monitor: Arc<Monitor>) {
     let (mut said_unheard, mut shadow_refusals) = (HashSet::new(), HashMap::new());
+    // For each limit, in how many checks in a row its `adapt` has had no signal.
+    let mut without_signal = HashMap::<String, u32>::new();
     let mut tenths = tokio::time::interval(Duration::from_millis(100));
     tenths.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Skip);
     for second in 1u64.. {
@@ -28,6 +30,14 @@ pub(super) async fn run(engine: Arc<Engine>, monitor: Arc<Monitor>) {
             if limit.unheard > 0 && said_unheard.insert(name.clone()) {
                 tracing::warn!(
                     "`{name}` does not apply at forward-auth or over gRPC, as a gateway never says how a request ends"
+                );
+            }
+            let checks = without_signal.entry(name.clone()).or_default();
+            *checks = if limit.lacks_signal { checks.saturating_add(1) } else { 0 };
+            // The first check may come while the first requests are still running.
+            if *checks == 2 {
+                tracing::warn!(
+                    "`{name}` stays at its full rate, as its `adapt` has no signal to read. Have the backend post to /v1/signals, or report how requests end"
                 );
             }
             let before = shadow_refusals.insert(name.clone(), limit.shadow_refused).unwrap_or(0);

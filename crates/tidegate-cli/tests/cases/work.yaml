@@ -140,12 +140,13 @@
     - {at: 1m, request: {on: errors}, times: 200, expect: {allowed: 100}}
     - {request: {on: queue}, times: 200, expect: {allowed: 100}}
 
-- name: auto starts small, and grows for a backend that keeps up
+- name: auto refuses nothing below its maximum to a backend that keeps up, and falls to its minimum when calls time out
   policy: {limits: [{name: l, concurrency: {min: 2, max: 100}}]}
   steps:
-    - {request: {}, times: 200, takes: 100ms, expect: {allowed: 20, status: 503}}
-    - {at: 1s, request: {}, times: 1500, every: 2ms, takes: 100ms}
-    - {at: 10s, request: {}, times: 200, takes: 100ms, expect: {allowed: 100}}
+    - {request: {}, times: 200, takes: 100ms, expect: {allowed: 100, status: 503}}
+    - {at: 1s, request: {}, times: 1500, every: 2ms, takes: 100ms, expect: {allowed: 1500}}
+    - {at: 10s, request: {}, times: 30, takes: 900ms, response_status: 504}
+    - {at: 10950ms, request: {}, times: 30, takes: 100ms, expect: {allowed: 2}}
 
 - name: a rate that is warming up is given back and settled too
   policy: {limits: [{name: l, rate: 6/10min, warm_up: 1h, count: {status: [401]}}]}

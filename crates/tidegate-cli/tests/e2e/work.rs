@@ -303,3 +303,63 @@ async fn the_demo_degrades_when_its_backend_is_slowed() {
     })
     .await;
 }
+
+/// How many requests wait, by the metrics.
+async fn has_waiting(server: &Server, count: usize) {
+    let line = format!("tidegate_queue_depth{{limit=\"l\"}} {count}\n");
+    eventually("the queue", async || server.metrics().await.contains(&line)).await;
+}
+
+#[tokio::test]
+async fn a_tenant_goes_ahead_of_a_flood_at_the_proxy() {
+    let backend = Backend::start().await;
+    let policy = "limits: [{name: l, concurrency: 1, fair_by: header.x-tenant, max_wait: 1m}]";
+    let server = Server::proxying(policy, &backend.url, "").await;
+    let send =
+        |tenant, path| tokio::spawn(status(server.through_proxy(path).header("x-tenant", tenant)));
+    let _flood = [(); 6].map(|()| send("a", "/held"));
+    has_waiting(&server, 5).await;
+    let other = send("b", "/");
+    has_waiting(&server, 6).await;
+    // The flood's first waiter came before it, and has had no more than it has.
+    backend.release(2);
+    assert_eq!(other.await.unwrap(), 200);
+    has_waiting(&server, 3).await;
+}
+
+#[tokio::test]
+async fn a_tenant_goes_ahead_of_a_flood_on_a_rate_at_forward_auth() {
+    let policy = "limits: [{name: l, rate: 2/s, burst: 1, fair_by: header.x-tenant, max_wait: 1m}]";
+    let server = Server::serving(policy, "").await;
+    let send = |tenant| tokio::spawn(status(server.get("/v1/auth").header("x-tenant", tenant)));
+    let flood = [(); 60].map(|()| send("a"));
+    eventually("the flood's third turn", async || {
+        flood.iter().filter(|one| one.is_finished()).count() >= 3
+    })
+    .await;
+    assert_eq!(send("b").await.unwrap(), 200);
+    assert!(flood.iter().filter(|one| one.is_finished()).count() < 30);
+}
+
+#[tokio::test]
+async fn open_streams_take_nothing_from_auto() {
+    let backend = Backend::start().await;
+    let server = Server::proxying("limits: [{name: l, concurrency: auto}]", &backend.url, "").await;
+    let mut streams = Vec::new();
+    for _ in 0..30 {
+        let mut stream = Wire::send(&server.proxy, STREAM).await;
+        assert!(stream.read_until("hi").await.starts_with("HTTP/1.1 200"));
+        streams.push(stream);
+    }
+    for _ in 0..50 {
+        assert!(is_free(&server).await);
+    }
+}
+
+#[tokio::test]
+async fn adapt_says_that_it_has_no_signal_behind_a_gateway() {
+    let policy = "limits: [{name: l, rate: 9/s, adapt: {floor: 1/s, latency: 1s}}]";
+    let mut server = Server::serving(policy, "").await;
+    assert_eq!(status(server.get("/v1/auth")).await, 200);
+    server.logs("its `adapt` has no signal to read").await;
+}

@@ -22,12 +22,14 @@ pub struct Thresholds {
 pub type Pressure = Thresholds;
 
 impl Thresholds {
-    fn are_exceeded_by(&self, pressure: &Pressure) -> bool {
+    /// Each threshold with its reading.
+    fn beside(&self, pressure: &Pressure) -> impl Iterator<Item = (Option<u64>, Option<u64>)> {
         let values = |of: &Self| [of.latency, of.errors, of.queue, of.cpu, of.memory];
-        values(self)
-            .into_iter()
-            .zip(values(pressure))
-            .any(|(most, value)| most.is_some() && value > most)
+        values(self).into_iter().zip(values(pressure))
+    }
+
+    fn are_exceeded_by(&self, pressure: &Pressure) -> bool {
+        self.beside(pressure).any(|(most, value)| most.is_some() && value > most)
     }
 
     /// Whether any of them is measured from the requests themselves.
@@ -54,6 +56,9 @@ pub struct Adapter {
     were_bad: bool,
     in_flight: u64,
     most_in_flight: u64,
+    /// Whether it has ever been told of a request's start, and of how one went.
+    has_had_start: bool,
+    has_had_sample: bool,
 }
 
 impl Adapter {
@@ -65,6 +70,7 @@ impl Adapter {
 
     /// A request starts to wait or run.
     pub fn begin(&mut self) {
+        self.has_had_start = true;
         self.in_flight += 1;
         self.most_in_flight = self.most_in_flight.max(self.in_flight);
     }
@@ -78,6 +84,7 @@ impl Adapter {
     pub fn record(&mut self, thresholds: &Thresholds, sample: Sample) {
         let is_slow = thresholds.latency.is_some_and(|most| sample.latency > most);
         self.samples += u64::from(is_slow || sample.failed.is_some());
+        self.has_had_sample |= self.samples > 0;
         self.slow += u64::from(is_slow);
         self.failed += u64::from(sample.failed == Some(true));
     }
@@ -86,6 +93,13 @@ impl Adapter {
     pub fn record_late_failure(&mut self) {
         self.failed += 1;
         self.samples = self.samples.max(self.failed);
+    }
+
+    /// Whether any of the thresholds has something to be compared with: the requests themselves, or what is `reported`.
+    pub fn has_signal(&self, thresholds: &Thresholds, reported: &Pressure) -> bool {
+        thresholds.latency.or(thresholds.errors).is_some() && self.has_had_sample
+            || thresholds.queue.is_some() && self.has_had_start
+            || thresholds.beside(reported).any(|(most, value)| most.is_some() && value.is_some())
     }
 
     /// Moves on to `now`, a second at a time. `reported` gives the outside readings at a time.

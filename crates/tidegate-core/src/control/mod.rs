@@ -5,7 +5,7 @@ mod auto;
 mod breaker;
 
 pub use adapt::{Adapter, Pressure, Thresholds};
-pub use auto::AutoLimit;
+pub use auto::{AutoLimit, Call};
 pub use breaker::{Breaker, BreakerSettings, Pass};
 
 use crate::Micros;

@@ -7,6 +7,7 @@ use crate::{
     plan::{CounterKey, Keying, Note, Plan, Standing, key_of, show_key},
     policy::{
         attributes::{Attribute, Derivation, View},
+        describe::weight,
         matching::AnyOf,
     },
     request::Source,
@@ -225,6 +226,18 @@ impl Trace<'_, '_, '_, '_> {
         }
         if charge.holdback.reserved > 0 {
             reason += ", less what is reserved for others";
+        }
+        if let Some(tenant) = self.plan.tenant(charge) {
+            let name = self.snapshot.policy.attributes.show_key(
+                &limit.fair_by,
+                &self.views[0],
+                self.hides_secrets,
+            );
+            let name = if name.is_empty() { "all requests with no tenant" } else { &name };
+            reason += &format!(
+                "; when that runs short, the share for {name} has {}",
+                weight(Some(tenant.weight))
+            );
         }
         if limit.needs_completion() {
             reason += " (but not at a gateway, which never says how a request ends)";

@@ -63,11 +63,8 @@ impl Admin<'_> {
         }
         usage.capacity = Some(binding.tier.rule.capacity());
         if let Some(min) = spec.auto_min() {
-            usage.capacity = Some(limit.state.controllers.peek_auto(
-                own.key.fingerprint,
-                min,
-                binding.tier.rule.capacity(),
-            ));
+            let mut auto = limit.state.controllers.copy_auto(own.key.fingerprint);
+            usage.capacity = Some(auto.in_force(min, binding.tier.rule.capacity(), now));
         }
         let throttle =
             limit.state.controllers.scale(spec, now).and_then(|scale| binding.throttled(scale));

@@ -1,7 +1,7 @@
 //! One try at the breakers and the counters.
 
 use smallvec::SmallVec;
-use tidegate_core::{Micros, Outcome};
+use tidegate_core::{Micros, Outcome, SECOND, control::AutoLimit};
 
 use super::{
     Admission, Command, End, Phase, Queues, State,
@@ -28,7 +28,7 @@ impl Admission<'_> {
                 self.ask_breaker(at, now);
                 may_charge &= !self.entries[at].refuses();
             } else if self.is_in_phase(&self.entries[at]) {
-                if self.entries[at].charge.binding.holds_permits() {
+                if self.entries[at].is_queued_for {
                     self.prepare_permit(at, queues, now);
                     may_charge &= !self.entries[at].is_behind;
                 }
@@ -44,8 +44,8 @@ impl Admission<'_> {
         }
         match self.phase {
             Phase::Everything => true,
-            Phase::Rates => !entry.charge.binding.holds_permits(),
-            Phase::Permits => entry.charge.binding.holds_permits(),
+            Phase::Rates => !entry.is_queued_for,
+            Phase::Permits => entry.is_queued_for,
         }
     }
 
@@ -65,22 +65,21 @@ impl Admission<'_> {
     }
 
     fn prepare_permit(&mut self, at: usize, queues: Queues, now: Micros) {
-        let (priority, is_peek) = (self.priority(&self.entries[at]), self.is_peek());
-        let Entry { charge, is_behind, .. } = &mut self.entries[at];
+        let is_peek = self.is_peek();
+        self.entries[at].is_behind = queues == Queues::Respect && self.is_behind(&self.entries[at]);
+        let charge = &mut self.entries[at].charge;
         let key = charge.key.fingerprint;
         if let Some(min) = charge.spec().auto_min() {
             let (controllers, max) =
                 (&charge.binding.limit.controllers, charge.binding.tier.rule.capacity());
+            let limit = |auto: &mut AutoLimit| auto.limit(min, max, now);
             let found = if is_peek {
-                controllers.peek_auto(key, min, max)
+                limit(&mut controllers.copy_auto(key))
             } else {
-                controllers.with_auto(key, now, |auto| auto.limit(min, max))
+                controllers.with_auto(key, now, limit)
             };
             charge.holdback.reduction = max - found;
         }
-        *is_behind = queues == Queues::Respect
-            && !charge.is_shadow
-            && self.queues.has_anyone_before(key, priority);
     }
 
     pub(super) fn on_charged(&mut self, charged: &Charged, now: Micros) -> Command {
@@ -120,13 +119,13 @@ impl Admission<'_> {
             let Some(answer) = &mut entry.answer else { continue };
             let limit = &entry.charge.binding.limit;
             if entry.is_behind && answer.outcome.fits() {
-                answer.outcome = answer.outcome.with_wait(limit.spec.hold(), true);
+                answer.outcome = answer.outcome.with_wait(limit.spec.hold().max(SECOND), true);
             }
             if !answer.outcome.fits() {
                 if limit.spec.auto_min().is_some() && !is_peek {
                     limit
                         .controllers
-                        .with_auto(entry.charge.key.fingerprint, now, |auto| auto.turn_away());
+                        .with_auto(entry.charge.key.fingerprint, now, |auto| auto.turn_away(now));
                 }
             } else if charged.is_admitted {
                 entry.is_held = true;

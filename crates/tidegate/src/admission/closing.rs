@@ -33,11 +33,11 @@ pub(super) enum Task {
 impl Admission<'_> {
     pub(super) fn close(&mut self, end: End, now: Micros) -> Command {
         self.end = Some(end);
-        self.waiter = None;
-        let has_permits = self
-            .entries
-            .iter()
-            .any(|entry| !entry.charge.is_shadow && entry.charge.binding.holds_permits());
+        if let Some(waiter) = self.waiter.take() {
+            waiter.give_up(now);
+        }
+        let has_permits =
+            self.entries.iter().any(|entry| !entry.charge.is_shadow && entry.is_queued_for);
         if has_permits || matches!(self.state, State::AwaitingTurn) {
             self.summary.waited = now.saturating_sub(self.summary.began);
         }

@@ -70,6 +70,13 @@ impl Admission<'_> {
             Role::Own if entry.charge.binding.holds_permits() => {
                 Some(outcome.with_wait(PERMIT_RETRY, !outcome.fits()))
             }
+            // The next token is likely to go to a request that is waiting for it.
+            Role::Own
+                if entry.has_queued
+                    && outcome.retry().is_some_and(|retry| retry < Retry::After(PERMIT_RETRY)) =>
+            {
+                Some(outcome.refused_for(PERMIT_RETRY))
+            }
             _ => Some(outcome),
         }
     }
@@ -105,6 +112,9 @@ impl Admission<'_> {
             return None;
         }
         holdings.holds.extend(self.entries.iter().filter_map(Entry::hold));
+        holdings.shares.extend(
+            self.entries.iter_mut().filter_map(|entry| entry.share.take().zip(entry.hold())),
+        );
         Some(holdings)
     }
 }

@@ -6,6 +6,7 @@ use crate::{
     controller::Feedback,
     ledger::Hold,
     plan::Charge,
+    queues::{Claim, Share, Tenant},
     snapshot::{LimitState, Role},
     store::Answer,
 };
@@ -15,13 +16,18 @@ pub(super) type Alternative = (u32, u16);
 
 pub(crate) struct Entry {
     pub(super) charge: Charge<'static>,
+    /// It is for a permit, or for a rate with `fair_by`. A reload does not change this for a request under way.
+    pub(super) is_queued_for: bool,
+    pub(super) tenant: Option<Tenant>,
+    /// What it has been counted against its tenant.
+    pub(super) share: Option<Share>,
     /// `None` until its counter has answered, and where the limit has no say.
     pub(super) answer: Option<Answer>,
     /// The counter has taken the charge, and will have to give it back if the request does not go ahead.
     pub(super) is_held: bool,
     /// Its limit is in `quota_mode`, and has no room.
     pub(super) is_set_aside: bool,
-    /// Other requests are ahead of this one in the queue for its permit.
+    /// Other requests are ahead of this one in its queue.
     pub(super) is_behind: bool,
     pub(super) has_queued: bool,
     /// A call to charge it in the fleet failed, and may have run. Another try there could charge it twice.
@@ -30,14 +36,17 @@ pub(crate) struct Entry {
 
 impl Entry {
     /// `None` for the throttle of a limit that is at its full rate.
-    pub(crate) fn new(charge: &Charge<'_>, now: Micros) -> Option<Self> {
+    pub(crate) fn new(charge: &Charge<'_>, tenant: Option<Tenant>, now: Micros) -> Option<Self> {
         let mut charge = charge.to_static();
         if charge.awaits_scale {
             let scale = charge.binding.limit.controllers.scale(charge.spec(), now)?;
             charge = charge.under(charge.binding.throttled(scale)?.clone());
         }
         Some(Self {
+            is_queued_for: charge.binding.is_queued_for(),
             charge,
+            tenant,
+            share: None,
             answer: None,
             is_held: false,
             is_set_aside: false,
@@ -51,6 +60,19 @@ impl Entry {
     pub(super) fn hold(&self) -> Option<Hold> {
         let answer = self.answer.as_ref().filter(|_| self.is_held)?;
         Some(Hold::new(self.charge.clone(), answer))
+    }
+
+    /// What it would wait for. `None` if its counter has no queue of its own.
+    pub(super) fn claim(&self, arrival: u64) -> Option<Claim> {
+        let charge = &self.charge;
+        (self.is_queued_for && charge.is_to_main_counter() && !charge.is_shadow).then(|| Claim {
+            key: charge.key.fingerprint,
+            is_low: charge.holdback.reserved > 0,
+            arrival,
+            tenant: self.tenant,
+            cost: charge.cost,
+            is_timed: charge.binding.holds_permits(),
+        })
     }
 
     pub(super) fn role(&self) -> Role {

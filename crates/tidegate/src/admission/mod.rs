@@ -15,7 +15,7 @@ mod conclusion;
 mod entry;
 mod waiting;
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, sync::Arc};
 
 use smallvec::SmallVec;
 use tidegate_core::{Adjustment, Micros};
@@ -23,7 +23,7 @@ use tidegate_core::{Adjustment, Micros};
 use crate::{
     controller::Feedback,
     decision::Summary,
-    queues::{Priority, WaitQueues, Waiter},
+    queues::{WaitQueues, Waiter},
     request::Reporting,
     store::{self, Access, Answer, Charged, Location},
     tally::Span,
@@ -69,6 +69,7 @@ pub(crate) enum Command {
 }
 
 /// The result of the last [`Command`].
+#[allow(clippy::large_enum_variant, reason = "a box would cost every decision an allocation")]
 pub(crate) enum Event {
     Start,
     Charged(Charged),
@@ -76,7 +77,7 @@ pub(crate) enum Event {
     Adjusted(Option<Answer>),
     Cleared,
     Woken,
-    /// A request of higher priority took its place in a full queue.
+    /// It had to make way, in a queue that was full or overloaded.
     PushedOut,
     /// The caller left while the request waited.
     CallerLeft,
@@ -91,6 +92,7 @@ enum State {
 }
 
 /// Which counters are being charged. Permits are taken only after any delay, so that none is held idle.
+/// A rate with `fair_by` is waited for as a permit is, and goes with them.
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
     Everything,
@@ -116,7 +118,7 @@ enum End {
 }
 
 pub(crate) struct Admission<'q> {
-    queues: &'q WaitQueues,
+    queues: &'q Arc<WaitQueues>,
     options: Options,
     /// One for each planned charge.
     entries: Vec<Entry>,
@@ -139,20 +141,19 @@ pub(crate) struct Admission<'q> {
     /// For `adapt`, which counts the requests that wait as well as those that run.
     adapting: Vec<Feedback>,
     /// These tell the fleet that a request whose call went unanswered is still being decided.
-    doubts: Vec<std::sync::Arc<()>>,
+    doubts: Vec<Arc<()>>,
 }
 
 impl<'q> Admission<'q> {
     pub(crate) fn new(
         entries: Vec<Entry>,
         options: Options,
-        queues: &'q WaitQueues,
+        queues: &'q Arc<WaitQueues>,
         now: Micros,
     ) -> Self {
-        let enforced =
-            || entries.iter().filter(|entry| entry.has_a_say()).map(|entry| &entry.charge.binding);
-        let has_permits = enforced().any(|binding| binding.holds_permits());
-        let waits_first = has_permits && enforced().any(|binding| binding.may_delay);
+        let enforced = || entries.iter().filter(|entry| entry.has_a_say());
+        let has_permits = enforced().any(|entry| entry.is_queued_for);
+        let waits_first = has_permits && enforced().any(|entry| entry.charge.binding.may_delay);
         let is_reported = options.reporting != Reporting::Never && options.access != Access::Peek;
         Self {
             queues,
@@ -209,9 +210,5 @@ impl<'q> Admission<'q> {
 
     fn is_peek(&self) -> bool {
         self.summary.is_peek
-    }
-
-    fn priority(&self, entry: &Entry) -> Priority {
-        Priority { is_low: entry.charge.holdback.reserved > 0, arrival: self.arrival }
     }
 }

@@ -1,24 +1,28 @@
 //! A request's wait for its turn at a bucket, or in a queue for a permit.
 
 use smallvec::SmallVec;
-use tidegate_core::{Micros, Retry};
+use tidegate_core::{Micros, Retry, SECOND};
 
 use super::{Admission, Command, End, Entry, Phase, Queues, State, entry::by_limit};
 use crate::{
-    queues::WaitQueues,
-    snapshot::{Allowance, Snapshot},
+    queues::{Claim, Room, WaitQueues},
+    snapshot::{Allowance, Role, Snapshot},
     tally::Metric,
 };
 
-/// A permit that a request lacks, and may wait for.
+/// `auto` lets a trial call through as time passes, which wakes nobody.
+const ASK_AUTO_EVERY: Micros = SECOND / 4;
+
+/// A permit or a fair rate's token that a request lacks, and may wait for.
 #[derive(Clone, Copy)]
 struct Lack {
-    /// The position of its entry.
+    /// The position of the entry whose queue it is.
     at: usize,
-    queue_size: u64,
+    claim: Claim,
+    room: Room,
     deadline: Micros,
-    /// When the oldest permit in its way lapses.
-    lapses: Micros,
+    /// When the token is due, or the oldest permit in its way lapses.
+    retry_at: Micros,
 }
 
 impl Admission<'_> {
@@ -29,6 +33,7 @@ impl Admission<'_> {
 
     /// Goes on from a try that the counters admitted.
     pub(super) fn await_turn(&mut self, now: Micros) -> Command {
+        self.take_shares(now);
         self.waiter = None;
         if self.phase == Phase::Permits {
             return self.close(End::Admitted, now);
@@ -76,23 +81,19 @@ impl Admission<'_> {
         let lacks: Option<SmallVec<[Lack; 2]>> = refusing.map(|at| self.lack(at, now)).collect();
         let lacks = lacks.unwrap_or_default();
         // It keeps its place for as long as that queue is for one of the permits that it lacks.
-        let queued_for = self.waiter.as_ref().map(|waiter| waiter.key);
-        let current = lacks
-            .iter()
-            .find(|lack| Some(self.entries[lack.at].charge.key.fingerprint) == queued_for);
-        let Some(&Lack { at, queue_size, deadline, lapses }) = current.or(lacks.first()) else {
+        let queued_for = self.waiter.as_ref().map(|waiter| waiter.claim.key);
+        let current = lacks.iter().find(|lack| Some(lack.claim.key) == queued_for);
+        let Some(&Lack { at, claim, room, deadline, retry_at }) = current.or(lacks.first()) else {
             return self.close(End::Refused, now);
         };
 
         let entry = &self.entries[at];
-        let (key, priority, cost) =
-            (entry.charge.key.fingerprint, self.priority(entry), entry.charge.cost.max(1));
         if self.is_peek() {
-            self.summary.would_queue = self.queues.has_room(key, priority, cost, queue_size);
+            self.summary.would_queue = self.queues.has_room(&claim, room);
             return self.close(End::Refused, now);
         }
         if current.is_none() {
-            self.waiter = WaitQueues::join(self.queues, key, priority, cost, queue_size);
+            self.waiter = WaitQueues::join(&**self.queues, claim, room, now);
         }
         if self.waiter.is_none() {
             return self.close(End::Refused, now);
@@ -100,22 +101,59 @@ impl Admission<'_> {
         self.waiting.push(entry.charge.binding.limit.tally.span(Metric::Queued, Metric::Unqueued));
         self.entries[at].has_queued = true;
         self.state = State::Queued;
-        Command::Wait { retry_at: lapses, deadline }
+        Command::Wait { retry_at, deadline }
     }
 
     /// `None` if what this entry lacks cannot be waited for, or not any longer.
     fn lack(&self, at: usize, now: Micros) -> Option<Lack> {
         let entry = &self.entries[at];
-        if !self.options.may_queue || !entry.charge.binding.holds_permits() {
+        if !self.options.may_queue || !entry.is_queued_for {
             return None;
         }
-        let concurrency = entry.charge.spec().concurrency()?;
-        let Retry::After(lapse) = entry.answer?.outcome.retry()? else { return None };
+        // A throttle or a tier's own counter is waited for in the queue of the counter that it goes with.
+        let is_main = |other: &Entry| {
+            other.charge.owner == entry.charge.owner && other.charge.is_to_main_counter()
+        };
+        let at = self.entries.iter().position(is_main)?;
+        let (claim, limit) = (self.entries[at].claim(self.arrival)?, entry.charge.spec());
+        let queue = limit.queue?;
+        let Retry::After(mut wait) = entry.answer?.outcome.retry()? else { return None };
+        if limit.auto_min().is_some() {
+            wait = wait.min(ASK_AUTO_EVERY);
+        }
         let gives_up =
             self.summary.began.saturating_add(self.options.timeout.unwrap_or(Micros::MAX));
-        let deadline = gives_up.min(self.permits_since + concurrency.max_wait?);
-        let queue_size = concurrency.queue.unwrap_or(u64::MAX);
-        (now < deadline).then_some(Lack { at, queue_size, deadline, lapses: now + lapse })
+        let (deadline, retry_at) =
+            (gives_up.min(self.permits_since + queue.max_wait), now.saturating_add(wait));
+        // A permit may come free at any moment, but a token comes no sooner than it is due.
+        let may_come = claim.is_timed || entry.is_behind || retry_at <= deadline;
+        let room =
+            if queue.is_implied { Room::Short } else { Room::Cost(queue.size.unwrap_or(u64::MAX)) };
+        (now < deadline && may_come).then_some(Lack { at, claim, room, deadline, retry_at })
+    }
+
+    /// Whether others are ahead of the request in this entry's queue.
+    pub(super) fn is_behind(&self, entry: &Entry) -> bool {
+        let Some(claim) = entry.claim(self.arrival) else { return false };
+        // Two fair queues may rank two requests oppositely, and each would then wait for the other for ever.
+        let waits_in_other = self.waiter.as_ref().is_some_and(|waiter| {
+            waiter.claim.key != claim.key && waiter.claim.tenant.is_some() && claim.tenant.is_some()
+        });
+        !waits_in_other && self.queues.has_anyone_before(&claim)
+    }
+
+    /// Counts the request in the queues of the counters that have just admitted it.
+    fn take_shares(&mut self, now: Micros) {
+        if self.is_peek() {
+            return;
+        }
+        for &at in &self.asked {
+            let entry = &mut self.entries[at];
+            if entry.tenant.is_some() || entry.has_queued {
+                entry.share =
+                    entry.claim(self.arrival).and_then(|claim| self.queues.serve(claim, now));
+            }
+        }
     }
 
     pub(crate) fn has_yet_to_take_permits(&self) -> bool {
@@ -128,7 +166,7 @@ impl Admission<'_> {
             let Some(binding) = snapshot.rebind(&entry.charge.binding) else { return false };
             entry.charge = entry.charge.under(binding.into_owned());
             let charge = &mut entry.charge;
-            if !charge.binding.holds_permits() {
+            if !entry.is_queued_for || charge.binding.role != Role::Own {
                 return true;
             }
             let limit = snapshot.limit(charge.position());

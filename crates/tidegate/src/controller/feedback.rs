@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tidegate_core::{
     Micros,
-    control::{AutoLimit, BreakerSettings, Pass, Sample, Thresholds},
+    control::{BreakerSettings, Call, Pass, Sample, Thresholds},
 };
 
 use super::Controllers;
@@ -24,7 +24,7 @@ pub(crate) struct Feedback {
 
 enum Target {
     Breaker(Fingerprint, BreakerSettings, Pass),
-    Auto(Fingerprint),
+    Auto(Fingerprint, Call),
     Adapt(Thresholds),
 }
 
@@ -60,8 +60,8 @@ impl Feedback {
     }
 
     pub(crate) fn auto(controllers: &Arc<Controllers>, key: Fingerprint, now: Micros) -> Self {
-        controllers.with_auto(key, now, AutoLimit::begin);
-        Self::new(controllers, Target::Auto(key))
+        let call = controllers.with_auto(key, now, |auto| auto.begin(now));
+        Self::new(controllers, Target::Auto(key, call))
     }
 
     pub(crate) fn adapt(controllers: &Arc<Controllers>, thresholds: Thresholds) -> Self {
@@ -100,7 +100,7 @@ impl Feedback {
                 adapter.record(thresholds, sample);
                 sample.failed == Some(false)
             }
-            Target::Auto(_) => false,
+            Target::Auto(..) => false,
         }
     }
 
@@ -112,7 +112,7 @@ impl Feedback {
                 });
             }
             Target::Adapt(_) => self.controllers.adapter.lock().record_late_failure(),
-            Target::Auto(_) => {}
+            Target::Auto(..) => {}
         }
     }
 
@@ -127,7 +127,9 @@ impl Feedback {
             return;
         }
         match self.target {
-            Target::Auto(key) => self.controllers.with_auto(key, now, |auto| auto.end(sample, now)),
+            Target::Auto(key, call) => {
+                self.controllers.with_auto(key, now, |auto| auto.end(call, sample, now))
+            }
             Target::Adapt(_) => self.controllers.adapter.lock().end(),
             Target::Breaker(..) => {}
         }

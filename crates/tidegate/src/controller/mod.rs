@@ -102,9 +102,24 @@ impl Controllers {
         act(self.autos.lock().get(key, now, |auto| auto.is_idle(now, FORGET_AUTO_AFTER)))
     }
 
-    /// The concurrency that `auto` has found, read from a copy so that nothing changes.
-    pub(crate) fn peek_auto(&self, key: Fingerprint, min: u64, max: u64) -> u64 {
-        self.autos.lock().copy(key).limit(min, max)
+    /// For a look that changes nothing.
+    pub(crate) fn copy_auto(&self, key: Fingerprint) -> AutoLimit {
+        self.autos.lock().copy(key)
+    }
+
+    /// The lowest limit that `auto` has in force for any key.
+    pub(crate) fn lowest_auto(&self, min: u64, max: u64, now: Micros) -> u64 {
+        let autos = self.autos.lock();
+        let limiting =
+            autos.each.values().chain([&autos.overflow]).filter(|auto| auto.found().is_some());
+        limiting.map(|auto| auto.clone().in_force(min, max, now)).min().unwrap_or(max)
+    }
+
+    /// Whether the limit has `adapt`, and none of the signals that it names can be read.
+    pub(crate) fn lacks_signal(&self, limit: &Limit, now: Micros) -> bool {
+        limit.adapt.as_ref().is_some_and(|adapt| {
+            !self.adapter.lock().has_signal(&adapt.thresholds, &self.reports.at(now))
+        })
     }
 
     /// How long a breaker would refuse a call for. It does not take the probe.

@@ -164,7 +164,9 @@ impl Engine {
             return Started::Decided(Results::default(), Some(Denial::NoRoomForTicket));
         }
         let mut entries = Vec::with_capacity(plan.charges.len());
-        entries.extend(plan.charges.iter().filter_map(|charge| Entry::new(charge, now)));
+        entries.extend(
+            plan.charges.iter().filter_map(|charge| Entry::new(charge, plan.tenant(charge), now)),
+        );
         let driver = Driver {
             node: self.node.clone(),
             snapshot: snapshot.clone(),

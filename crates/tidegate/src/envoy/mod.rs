@@ -72,7 +72,7 @@ impl<'a> Call<'a> {
             is_offline: false,
             reporting: Reporting::Never,
             settles: false,
-            may_queue: false,
+            may_queue: self.waits_for_turn,
             waits_for_turn: self.waits_for_turn,
             timeout: self.timeout.map(micros),
         }

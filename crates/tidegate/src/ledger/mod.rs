@@ -8,7 +8,7 @@ use tidegate_core::{Adjustment, Micros};
 use crate::{
     node::Node,
     plan::Charge,
-    policy::limit::Cost,
+    policy::limit::{Cost, Limit},
     snapshot::Snapshot,
     store::{Access, Answer, Location},
 };
@@ -55,14 +55,8 @@ impl Hold {
         Adjustment::Withdraw { amount: self.charge.cost, receipt: self.receipt, turn: self.turn }
     }
 
-    /// What the request's completion changes. `ending` is `None` if nobody reported one.
-    fn settlement(
-        &self,
-        charge: &Charge<'_>,
-        ending: Option<Ending>,
-        now: Micros,
-    ) -> Option<Adjustment> {
-        let limit = charge.spec();
+    /// What the request has to pay in the end. `ending` is `None` if nobody reported one.
+    pub(crate) fn owed(&self, limit: &Limit, ending: Option<Ending>) -> u64 {
         let is_counted = match (&limit.count, ending) {
             (Some(count), Some(ending)) => ending.is_counted_by(count),
             _ => true,
@@ -71,11 +65,20 @@ impl Hold {
             Cost::Fixed(_) => None,
             _ => ending.and_then(|ending| ending.cost),
         };
-        let owed = if limit.concurrency().is_some() || !is_counted {
-            0
-        } else {
-            self.real_cost.or(reported).unwrap_or(charge.cost)
-        };
+        if limit.concurrency().is_some() || !is_counted {
+            return 0;
+        }
+        self.real_cost.or(reported).unwrap_or(self.charge.cost)
+    }
+
+    /// What the request's completion changes.
+    fn settlement(
+        &self,
+        charge: &Charge<'_>,
+        ending: Option<Ending>,
+        now: Micros,
+    ) -> Option<Adjustment> {
+        let owed = self.owed(charge.spec(), ending);
         match owed.checked_sub(charge.cost) {
             Some(0) => None,
             Some(more) => {

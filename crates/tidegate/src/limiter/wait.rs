@@ -14,7 +14,7 @@ use super::{Limiter, Reservation};
 use crate::{
     Key, Refused, Verdict,
     clock::{Sleep, micros},
-    queues::{Priority, Turn, WaitQueues, Waiter},
+    queues::{Claim, Room, Turn, WaitQueues, Waiter},
     store::memory::Fingerprint,
 };
 
@@ -122,8 +122,7 @@ impl Wait<'_> {
                 Some(_) => continue,
                 None => {
                     !self.takes_a_place
-                        || !queues
-                            .has_anyone_before(key, Priority { is_low: true, arrival: u64::MAX })
+                        || !queues.has_anyone_before(&Claim::first_come(key, u64::MAX))
                 }
             };
             // A bucket's own queue is left alone where the burst will do, as a debt is hard to take back.
@@ -158,13 +157,8 @@ impl Wait<'_> {
                 return refused();
             }
             if self.place.is_none() && self.takes_a_place {
-                self.place = WaitQueues::join(
-                    queues,
-                    key,
-                    Priority { is_low: true, arrival: queues.arrive() },
-                    1,
-                    u64::MAX,
-                );
+                let claim = Claim::first_come(key, queues.arrive());
+                self.place = WaitQueues::join(queues, claim, Room::Cost(u64::MAX), now);
                 if self.place.is_none() {
                     return refused();
                 }

@@ -23,7 +23,7 @@ pub(crate) use uncancellable::Uncancellable;
 pub(crate) struct Node {
     pub(crate) snapshot: ArcSwap<Snapshot>,
     pub(crate) store: Store,
-    pub(crate) queues: WaitQueues,
+    pub(crate) queues: Arc<WaitQueues>,
     pub(crate) environment: Environment,
     /// Held while the snapshot is replaced, so that a change of the fleet cannot undo a reload.
     rebuilding: Mutex<()>,
@@ -48,7 +48,7 @@ impl Node {
                 fleet,
                 clock: environment.clock.clone(),
             },
-            queues: WaitQueues::default(),
+            queues: Arc::default(),
             environment,
             rebuilding: Mutex::default(),
         });

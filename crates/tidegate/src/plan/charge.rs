@@ -54,6 +54,11 @@ impl<'a> Charge<'a> {
         &self.binding.limit.spec
     }
 
+    /// Whether it is to the counter that its key is known by, and not to one that goes with that.
+    pub(crate) fn is_to_main_counter(&self) -> bool {
+        self.key.fingerprint.short() == self.owner
+    }
+
     /// Its limit's position in the policy.
     #[inline]
     pub(crate) fn position(&self) -> u32 {

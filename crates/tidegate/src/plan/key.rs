@@ -6,12 +6,13 @@ use crate::{
     Policy,
     key::{Parts, digest},
     policy::{
-        attributes::{View, value::Value},
+        attributes::{Read, View, value::Value},
         limit::Limit,
         matching::Candidates,
         spec::OnMissing,
     },
-    snapshot::{KeyIds, Snapshot},
+    queues::Tenant,
+    snapshot::{BoundLimit, KeyIds, Snapshot},
 };
 
 /// Whoever samples keys does not keep a longer one.
@@ -37,11 +38,7 @@ pub(super) fn write_key(
     key: &mut Parts,
 ) -> Result<(), usize> {
     for (part, read) in limit.key.iter().enumerate() {
-        let written = view.with(read, |found| {
-            key.push_number(found.origin);
-            found.value.write_key(policy.attributes.ipv6_prefix, key);
-        });
-        if written.is_some() {
+        if write_part(policy, view, read, key) {
             continue;
         }
         match keying {
@@ -52,6 +49,35 @@ pub(super) fn write_key(
         }
     }
     Ok(())
+}
+
+/// False if the attribute is absent.
+#[inline(always)]
+fn write_part(policy: &Policy, view: &View<'_>, read: &Read, key: &mut Parts) -> bool {
+    let written = view.with(read, |found| {
+        key.push_number(found.origin);
+        found.value.write_key(policy.attributes.ipv6_prefix, key);
+    });
+    written.is_some()
+}
+
+/// Requests that lack the attribute are one tenant together, so leaving it out gains nothing.
+#[inline(never)]
+pub(super) fn tenant_of(
+    policy: &Policy,
+    limit: &BoundLimit,
+    view: &View<'_>,
+    by_override: Option<usize>,
+) -> Tenant {
+    let (spec, mut name) = (&limit.state.spec, Parts::default());
+    for read in &spec.fair_by {
+        if !write_part(policy, view, read, &mut name) {
+            name.push_number(u64::MAX);
+        }
+    }
+    let weight =
+        by_override.and_then(|at| spec.overrides[at].weight).unwrap_or(Tenant::USUAL_WEIGHT);
+    Tenant { id: limit.fingerprint(&name.0).short(), weight }
 }
 
 pub(super) fn write_address(policy: &Policy, address: Option<IpAddr>, key: &mut Parts) {

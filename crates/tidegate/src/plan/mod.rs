@@ -18,6 +18,7 @@ use crate::{
         attributes::{View, Views},
         limit::Cost,
     },
+    queues::Tenant,
     request::Source,
     snapshot::Snapshot,
 };
@@ -38,6 +39,8 @@ pub(crate) struct Plan<'a> {
     pub(crate) notes: SmallVec<[Note; 2]>,
     /// Operators' resets that this node has yet to make, each with the counters to clear.
     pub(crate) resets: Vec<(Arc<AtomicBool>, Vec<Charge<'a>>)>,
+    /// For each charge to a limit with `fair_by`, its owner and the request's tenant.
+    tenants: Vec<(u64, Tenant)>,
     /// The limits that apply and replace others.
     replacing: Vec<u32>,
     is_traced: bool,
@@ -159,6 +162,7 @@ impl<'a> Plan<'a> {
         self.needs_admission |= other.needs_admission;
         self.replacing.append(&mut other.replacing);
         self.resets.append(&mut other.resets);
+        self.tenants.append(&mut other.tenants);
         self.notes.extend(other.notes.iter().map(|note| Note { descriptor, ..*note }));
         for charge in other.charges.drain(..) {
             let limit = charge.position();
@@ -217,6 +221,12 @@ impl<'a> Plan<'a> {
     /// Which limit takes the place of this one.
     pub(crate) fn replacer(&self, policy: &Policy, limit: u32) -> Option<u32> {
         replacer(&self.replacing, policy, limit)
+    }
+
+    /// A request that can be read in several ways gets the least of their weights.
+    pub(crate) fn tenant(&self, charge: &Charge<'_>) -> Option<Tenant> {
+        let own = self.tenants.iter().filter(|(owner, _)| *owner == charge.owner);
+        own.map(|(_, tenant)| *tenant).min_by_key(|tenant| tenant.weight)
     }
 
     pub(crate) fn may_delay(&self) -> bool {

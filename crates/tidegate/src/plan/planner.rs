@@ -6,7 +6,7 @@ use tidegate_core::Micros;
 
 use super::{
     Charge, Denial, Keying, Note, Plan, Standing, all_counters,
-    key::{first_override, write_key},
+    key::{first_override, tenant_of, write_key},
 };
 use crate::{
     RequestError,
@@ -134,7 +134,8 @@ impl<'a, S: Source> Planner<'a, '_, '_, S> {
         let has_counter = absent.is_none() || spec.on_missing == OnMissing::Shared;
         let key = if absent.is_none() { &key.0[..] } else { &[] };
 
-        let mut by_override = first_override(spec, view);
+        let in_policy = first_override(spec, view);
+        let mut by_override = in_policy;
         let mut allowance = limit.allowance_from_policy(by_override);
         if has_counter && let Some(controls) = limit.state.controls.of_key(key, self.now) {
             if let Some(until) = controls.banned_until {
@@ -187,6 +188,11 @@ impl<'a, S: Source> Planner<'a, '_, '_, S> {
         if is_only_charge {
             self.plan.charges.push(charge);
         } else {
+            if spec.is_fair() {
+                self.plan
+                    .tenants
+                    .push((charge.owner, tenant_of(&self.snapshot.policy, limit, view, in_policy)));
+            }
             self.add_with_companions(limit, key, charge, first_charge);
         }
         Standing::Applies(by_override)

@@ -225,8 +225,7 @@ impl Limit {
     }
 
     fn terms(&self) -> impl Iterator<Item = String> {
-        let waits = self.may_delay()
-            || matches!(self.kind, Kind::Concurrency(permits) if permits.max_wait.is_some());
+        let waits = self.may_delay() || self.queue.is_some();
         let terms = [
             match self.cost {
                 Cost::Fixed(0 | 1) | Cost::OfRequest if self.settle_from.is_none() => None,

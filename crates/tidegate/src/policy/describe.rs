@@ -101,7 +101,24 @@ impl Policy {
         if limit.is_unlimited {
             return sentences;
         }
+        if limit.is_fair() {
+            let names: Vec<_> =
+                limit.fair_by.iter().map(|read| self.attributes.name(read)).collect();
+            sentences.push(format!(
+                "When that runs short, each {} gets a fair share of it",
+                names.join(" and ")
+            ));
+        }
         sentences.extend(limit.overrides.iter().map(|special| match special.tier {
+            Some(0) => format!("When {}: {}", special.selects, weight(special.weight)),
+            Some(tier) if special.weight.is_some() => {
+                format!(
+                    "When {}: {}, with {}",
+                    special.selects,
+                    limit.allowance(&limit.tiers[tier]),
+                    weight(special.weight)
+                )
+            }
             Some(tier) => {
                 format!("When {}: {}", special.selects, limit.allowance(&limit.tiers[tier]))
             }
@@ -191,6 +208,10 @@ fn percent(millionths: u64) -> String {
     format!("{}%", millionths as f64 / 1e4)
 }
 
+pub(crate) fn weight(thousandths: Option<u32>) -> String {
+    format!("a weight of {}", thousandths.map_or(1.0, |weight| f64::from(weight) / 1e3))
+}
+
 fn waiting(queue: Option<u64>, max_wait: Option<Micros>) -> String {
     match (queue, max_wait.map(spoken)) {
         (None, None) => String::new(),
@@ -222,10 +243,12 @@ impl Limit {
 
     /// What one of its tiers admits.
     pub(crate) fn allowance(&self, tier: &Tier) -> String {
+        let waiting =
+            self.queue.map(|queue| waiting(queue.size, Some(queue.max_wait))).unwrap_or_default();
         match self.kind {
-            Kind::Rate => tier.to_string(),
-            Kind::Concurrency(Concurrency { queue, max_wait, auto_min, .. }) => {
-                let (most, waiting) = (tier.rule.capacity(), waiting(queue, max_wait));
+            Kind::Rate => format!("{tier}{waiting}"),
+            Kind::Concurrency(Concurrency { auto_min, .. }) => {
+                let most = tier.rule.capacity();
                 match auto_min {
                     Some(min) => format!(
                         "as many in flight as the backend can take, from {min} to {most}{waiting}"

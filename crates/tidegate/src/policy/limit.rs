@@ -50,6 +50,10 @@ pub(crate) struct Limit {
     /// are converted when next seen. Redis cannot convert a counter.
     pub(super) former_identity: Option<(Identity, Arc<[u8]>)>,
     pub(crate) reserve: Option<Reserve>,
+    /// `None` if requests do not wait on this node. A bucket without `fair_by` books turns, and needs no such queue.
+    pub(crate) queue: Option<Queue>,
+    /// The attributes that name a request's tenant. Empty without `fair_by`.
+    pub(crate) fair_by: Vec<Read>,
     pub(crate) count: Option<Count>,
     /// The name of a response header.
     pub(crate) settle_from: Option<String>,
@@ -126,6 +130,7 @@ impl Limit {
         self.is_settled_on_completion()
             || self.is_scaled()
             || self.ban.is_some()
+            || self.is_fair()
             || self.quota_mode
             || self.charge_refused
     }
@@ -133,6 +138,11 @@ impl Limit {
     #[inline]
     pub(crate) fn is_scaled(&self) -> bool {
         self.warm_up.is_some() || self.adapt.is_some()
+    }
+
+    #[inline]
+    pub(crate) fn is_fair(&self) -> bool {
+        !self.fair_by.is_empty()
     }
 
     pub(crate) fn may_delay(&self) -> bool {
@@ -169,11 +179,17 @@ pub(crate) enum Kind {
 #[derive(Clone, Copy)]
 pub(crate) struct Concurrency {
     pub(crate) hold: Micros,
-    pub(crate) queue: Option<u64>,
-    /// `None` if requests do not wait.
-    pub(crate) max_wait: Option<Micros>,
     /// For `auto`. Its tier holds the maximum.
     pub(crate) auto_min: Option<u64>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Queue {
+    /// How much cost may wait, if the policy says.
+    pub(crate) size: Option<u64>,
+    pub(crate) max_wait: Micros,
+    /// The policy has `fair_by`, and says nothing of the queue.
+    pub(crate) is_implied: bool,
 }
 
 #[derive(Clone)]
@@ -251,6 +267,8 @@ pub(crate) struct Override {
     pub(crate) selects: AnyOf,
     /// A position in [`Limit::tiers`], or `None` for unlimited.
     pub(crate) tier: Option<usize>,
+    /// In thousandths.
+    pub(crate) weight: Option<u32>,
 }
 
 #[derive(Clone)]

@@ -4,7 +4,7 @@ pub(crate) mod attributes;
 mod builder;
 mod client_page;
 mod compile;
-mod describe;
+pub(crate) mod describe;
 mod identity;
 pub(crate) mod limit;
 pub(crate) mod matching;

@@ -116,6 +116,10 @@ impl Limit {
         let conditions =
             lists.flat_map(|list: &AnyOf| &list.matchers).flat_map(|matcher| &matcher.0);
         let cost = if let Cost::Attribute(read) = &self.cost { Some(read) } else { None };
-        self.key.iter().chain(conditions.map(|condition| &condition.read)).chain(cost)
+        self.key
+            .iter()
+            .chain(conditions.map(|condition| &condition.read))
+            .chain(cost)
+            .chain(&self.fair_by)
     }
 }

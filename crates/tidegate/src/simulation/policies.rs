@@ -44,8 +44,10 @@ const RATE_SETTINGS: [&str; 20] = [
     "overrides: [{match: {user: bob}, unlimited: true}]",
 ];
 
-const ANY_SETTINGS: [&str; 7] = [
+const ANY_SETTINGS: [&str; 9] = [
     "shadow: true",
+    "fair_by: path",
+    "fair_by: [user, work], overrides: [{match: {user: ann}, weight: 3}]",
     "cost: 1",
     "match: {work: yes}",
     "except: {user: ann}",
@@ -67,8 +69,10 @@ fn limit(dice: &mut Dice, nth: u64) -> String {
             settings.extend((0..dice.below(3)).map(|_| dice.pick(&RATE_SETTINGS).to_owned()));
         }
     }
-    if dice.one_in(2) {
-        settings.push(dice.pick(&ANY_SETTINGS).into());
+    settings.extend((0..dice.below(3)).map(|_| dice.pick(&ANY_SETTINGS).to_owned()));
+    let has = |name| settings.iter().any(|setting| setting.contains(name));
+    if has("fair_by") && !has("max_wait") {
+        settings.push("max_wait: 1s".into());
     }
     if nth > 0 && dice.one_in(8) {
         settings.push("replaces: l0".into());

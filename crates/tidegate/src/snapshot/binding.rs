@@ -149,6 +149,12 @@ impl Binding {
         format!(", lowered to {}% by `{cause}`", 100 * times / over)
     }
 
+    /// Whether a request that it has no room for waits on this node, if the limit has a queue.
+    pub(crate) fn is_queued_for(&self) -> bool {
+        self.holds_permits()
+            || self.limit.spec.is_fair() && matches!(self.role, Role::Own | Role::Throttle(_))
+    }
+
     pub(crate) fn holds_permits(&self) -> bool {
         self.role == Role::Own && self.limit.spec.concurrency().is_some()
     }

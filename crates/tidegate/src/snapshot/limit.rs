@@ -69,8 +69,7 @@ impl BoundLimit {
             u64::from_le_bytes(seeds.as_chunks().0[nth])
         }));
         Ok(Self {
-            needs_digest: tiers[0].rule.shared.is_some()
-                || spec.concurrency().is_some_and(|concurrency| concurrency.max_wait.is_some()),
+            needs_digest: tiers[0].rule.shared.is_some() || spec.queue.is_some(),
             needs_admission: spec.needs_admission(),
             tiers,
             ban,
@@ -80,6 +79,10 @@ impl BoundLimit {
             fingerprinter,
             state,
         })
+    }
+
+    pub(crate) fn fingerprint(&self, bytes: &[u8]) -> Fingerprint {
+        self.fingerprinter.of(bytes)
     }
 
     /// What the stores call the counter of a key.

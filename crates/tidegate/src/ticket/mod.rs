@@ -12,6 +12,7 @@ use crate::{
     controller::{Feedback, NO_SAMPLE},
     ledger::{Ending, Hold, NotRenewed},
     node::{Node, Uncancellable},
+    queues::Share,
     request::parse_cost,
     tally::Span,
 };
@@ -34,6 +35,8 @@ pub struct Ticket {
 pub(crate) struct Holdings {
     pub(crate) holds: Vec<Hold>,
     pub(crate) feedback: Vec<Feedback>,
+    /// What it has been counted against its tenant. The holds are copies, since those may move to the fleet's store.
+    pub(crate) shares: Vec<(Share, Hold)>,
     /// These count it in the metrics as in flight.
     pub(crate) gauges: Vec<Span>,
 }
@@ -71,8 +74,8 @@ impl Ticket {
     }
 
     fn holds_nothing(&self) -> bool {
-        let Holdings { holds, feedback, gauges } = &self.running.lock().holdings;
-        holds.is_empty() && feedback.is_empty() && gauges.is_empty()
+        let Holdings { holds, feedback, shares, gauges } = &self.running.lock().holdings;
+        holds.is_empty() && feedback.is_empty() && shares.is_empty() && gauges.is_empty()
     }
 
     /// Says whether the work is held up by its client, as by an upload. Latency counts from the last
@@ -104,7 +107,8 @@ impl Ticket {
     /// Takes the real cost for each limit with `settle_from`, from a response's headers or trailers.
     pub fn settle_from<'a>(&self, header: impl Fn(&str) -> Option<&'a str>) {
         let snapshot = self.node.snapshot.load();
-        for hold in &mut self.running.lock().holdings.holds {
+        let Holdings { holds, shares, .. } = &mut self.running.lock().holdings;
+        for hold in holds.iter_mut().chain(shares.iter_mut().map(|(_, hold)| hold)) {
             let binding = snapshot.rebind(&hold.charge.binding);
             let written =
                 binding.and_then(|binding| header(binding.limit.spec.settle_from.as_ref()?));
@@ -187,6 +191,9 @@ impl Ticket {
             }
             feedback.complete(sample, now);
         }
+        for (share, hold) in running.holdings.shares {
+            share.settle(hold.owed(hold.charge.spec(), ending), now);
+        }
         let (node, holds) = (self.node.clone(), running.holdings.holds);
         Uncancellable::new(self.node.clone(), async move {
             for hold in holds {
@@ -200,6 +207,7 @@ impl Ticket {
     fn lapse(&self, now: Micros) {
         let holdings = &mut self.running.lock().holdings;
         holdings.gauges.clear();
+        holdings.shares.clear();
         for feedback in &mut holdings.feedback {
             feedback.stop_counting(NO_SAMPLE, now);
         }

@@ -140,6 +140,7 @@ pub(super) async fn put(
         let holds: Vec<_> = holdings.holds.iter().filter_map(StoredHold::of).collect();
         let has_more = holds.len() < holdings.holds.len()
             || !holdings.feedback.is_empty()
+            || !holdings.shares.is_empty()
             || !holdings.gauges.is_empty();
         Record { format: FORMAT, node: has_more.then(|| node_id.to_owned()), hold, holds }
     };

@@ -4,6 +4,7 @@
 
 mod credentials;
 mod errors;
+mod fairness;
 mod headers;
 mod identity;
 mod index;

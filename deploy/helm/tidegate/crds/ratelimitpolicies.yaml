@@ -192,6 +192,12 @@ spec:
                       description: Which of those it leaves alone.
                       nullable: true
                       x-kubernetes-preserve-unknown-fields: true
+                    fair_by:
+                      description: >-
+                        An attribute, or a list, that names the tenant. When the limit runs short,
+                        tenants share it by their weights.
+                      nullable: true
+                      x-kubernetes-preserve-unknown-fields: true
                     fallback:
                       description: What a refused client gets instead of the usual answer.
                       nullable: true
@@ -295,6 +301,10 @@ spec:
                             description: These requests skip the limit.
                             nullable: true
                             type: boolean
+                          weight:
+                            description: "With `fair_by`, how large a share these requests' tenants get beside others. Default: 1."
+                            nullable: true
+                            x-kubernetes-preserve-unknown-fields: true
                         required:
                         - match
                         type: object

@@ -129,6 +129,12 @@ pub(super) fn status(status: &Value, out: &mut impl Write) -> io::Result<()> {
         {
             write!(out, ", {} {words}", limit[field])?;
         }
+        if let Some(concurrency) = limit["concurrency"].as_u64() {
+            write!(out, ", limit {concurrency}")?;
+        }
+        if limit["lacks_signal"] == true {
+            write!(out, ", `adapt` has no signal to read")?;
+        }
         writeln!(out)?;
         for (list, noun) in [("most_refused", "refused "), ("heaviest", "requests")] {
             for key in items(&limit[list]) {

@@ -18,17 +18,25 @@ use crate::server::{Caller, Frontend, RequestBody};
 
 /// At 800 ms a request that is 625 a second: too few for the full rate, and enough for the floor.
 const WORKERS: usize = 500;
+/// These make 80 reports a second.
+const REPORT_WORKERS: usize = 8;
+const REPORT_TIME: Duration = Duration::from_millis(100);
 const MAX_SERVICE_MILLIS: u64 = 60_000;
 
 #[derive(Clone)]
 pub(super) struct HelloWorld {
     workers: Arc<Semaphore>,
+    report_workers: Arc<Semaphore>,
     service_millis: Arc<AtomicU64>,
 }
 
 impl HelloWorld {
     pub(super) fn new() -> Self {
-        Self { workers: Arc::new(Semaphore::new(WORKERS)), service_millis: Arc::default() }
+        Self {
+            workers: Arc::new(Semaphore::new(WORKERS)),
+            report_workers: Arc::new(Semaphore::new(REPORT_WORKERS)),
+            service_millis: Arc::default(),
+        }
     }
 
     async fn respond(&self, request: Request<RequestBody>) -> Response<Bytes> {
@@ -49,6 +57,11 @@ impl HelloWorld {
                 };
                 self.service_millis.store(millis, Relaxed);
                 format!("Each request now takes {millis} ms.")
+            }
+            None if request.uri().path() == "/reports" => {
+                let _worker = self.report_workers.acquire().await;
+                tokio::time::sleep(REPORT_TIME).await;
+                "Here is your report.".to_owned()
             }
             None => {
                 let _worker = self.workers.acquire().await;

@@ -113,6 +113,9 @@ pub(crate) fn run(args: Args, out: &mut impl Write) -> anyhow::Result<()> {
   curl -X POST http://{backend}/slow/0
   curl --no-progress-meter --parallel -H 'X-API-Key: k-alice' 'http://{proxy}/hello?[1-2000]' | grep -o cached | uniq -c
 
+  # With --traffic, Carol floods /reports and most of hers are refused. Alice's come as quickly as ever
+  for i in 1 2 3; do curl -s -o /dev/null -w '%{{http_code}} in %{{time_total}} s\n' -H 'X-API-Key: k-alice' http://{proxy}/reports; done
+
   # Ask for a decision, with no proxy in the way
   curl -d '{{"attributes": {{"user": "bob"}}, "cost": 10}}' http://{api}/v1/check
 "#

@@ -6,9 +6,17 @@ use http::Request;
 
 use crate::{net::Origin, server::runtime};
 
-/// An API key, and requests a second. Bob's is far over his limit, and so is the stranger's.
-const CLIENTS: [(Option<&str>, f64); 3] =
-    [(Some("k-alice"), 30.0), (Some("k-bob"), 45.0), (None, 4.0)];
+/// An API key, a path, and requests a second.
+const CLIENTS: [(Option<&str>, &str, f64); 6] = [
+    (Some("k-alice"), "/hello", 30.0),
+    // These two are far over their limits.
+    (Some("k-bob"), "/hello", 45.0),
+    (None, "/hello", 4.0),
+    // Carol asks for three times the reports that the backend can make, and the others do not feel it.
+    (Some("k-carol"), "/reports", 300.0),
+    (Some("k-alice"), "/reports", 5.0),
+    (Some("k-bob"), "/reports", 3.0),
+];
 
 /// It ends with the process.
 pub(super) fn start(proxy: SocketAddr) -> anyhow::Result<()> {
@@ -17,7 +25,7 @@ pub(super) fn start(proxy: SocketAddr) -> anyhow::Result<()> {
         std::sync::Arc::new(Origin::of_upstream(&format!("http://{proxy}"), None, timeout)?),
         runtime()?,
     );
-    for (nth, (key, rate)) in CLIENTS.into_iter().enumerate() {
+    for (nth, (key, path, rate)) in CLIENTS.into_iter().enumerate() {
         let origin = origin.clone();
         runtime.spawn(async move {
             let start = tokio::time::Instant::now();
@@ -28,7 +36,7 @@ pub(super) fn start(proxy: SocketAddr) -> anyhow::Result<()> {
                     .await;
                 let request = key
                     .iter()
-                    .fold(Request::get("/hello"), |request, key| request.header("x-api-key", *key));
+                    .fold(Request::get(path), |request, key| request.header("x-api-key", *key));
                 let origin = origin.clone();
                 tokio::spawn(async move {
                     origin.exchange(request, String::new(), 1 << 10, timeout).await.is_ok()

@@ -66,7 +66,7 @@ impl Page {
         );
         self.family(
             "tidegate_concurrency_limit",
-            "The concurrency in force, before overrides.",
+            "The concurrency in force, before overrides. For a keyed auto, the lowest among its keys.",
             each(limits, |one| one.concurrency),
         );
         self.family(

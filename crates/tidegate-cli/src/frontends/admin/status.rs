@@ -71,6 +71,7 @@ impl Admin {
             "refused": limit.refused + limit.shadow_refused,
             "missing_key": limit.missing_key,
             "unheard": limit.unheard,
+            "lacks_signal": limit.lacks_signal,
             "rate": limit.rate,
             "concurrency": limit.concurrency,
             "in_flight": limit.in_flight,

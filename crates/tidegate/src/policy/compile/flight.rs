@@ -16,17 +16,16 @@ use crate::{
 };
 
 const DEFAULT_HOLD: Micros = 60 * SECOND;
-const DEFAULT_MAX_WAIT: Micros = 5 * SECOND;
 const DEFAULT_AUTO_MAX: u64 = 10_000;
 const MAX_STRIKES: u64 = 1_000;
 
-fn time(written: &At<Scalar>) -> Result<Micros, Problem> {
+pub(super) fn time(written: &At<Scalar>) -> Result<Micros, Problem> {
     Some(micros(written.duration()?)).filter(|time| (1_000..=MAX_PERIOD).contains(time)).ok_or_else(
         || written.problem("this time is out of range").fix("use one from 1ms to 10 years"),
     )
 }
 
-fn number(written: &At<Scalar>, least: u64, most: u64) -> Result<u64, Problem> {
+pub(super) fn number(written: &At<Scalar>, least: u64, most: u64) -> Result<u64, Problem> {
     Some(written.count()?).filter(|number| (least..=most).contains(number)).ok_or_else(|| {
         written
             .problem("this number is out of range")
@@ -34,7 +33,7 @@ fn number(written: &At<Scalar>, least: u64, most: u64) -> Result<u64, Problem> {
     })
 }
 
-fn optional<T>(
+pub(super) fn optional<T>(
     written: &Option<At<Scalar>>,
     read: impl Fn(&At<Scalar>) -> Result<T, Problem>,
 ) -> Result<Option<T>, Problem> {
@@ -78,7 +77,7 @@ pub(super) fn check_kind(spec: &LimitSpec) -> Result<(), Problem> {
         .overrides
         .iter()
         .flatten()
-        .find(|one| one.unlimited.as_ref().is_none_or(|unlimited| !unlimited.value))
+        .find(|one| !is_set(&one.unlimited) && !one.has_only_weight())
         .map(|one| ("overrides", one.span.clone()));
     let of_rates = given!(
         algorithm,
@@ -216,10 +215,8 @@ impl Compiler<'_> {
                 (count.ok_or_else(unreadable)?, None)
             }
         };
-        let queue = optional(&spec.queue, |queue| number(queue, 0, MAX_COUNT))?;
-        let max_wait = optional(&spec.max_wait, time)?.or(queue.map(|_| DEFAULT_MAX_WAIT));
         Ok((
-            Kind::Concurrency(Concurrency { hold, queue, max_wait, auto_min }),
+            Kind::Concurrency(Concurrency { hold, auto_min }),
             Tier::of_valid(Quota::permits(most, hold)),
         ))
     }

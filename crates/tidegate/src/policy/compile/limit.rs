@@ -3,7 +3,7 @@
 use jiff::tz::TimeZone;
 use tidegate_core::{Algorithm, Quota, Rate, SECOND, State};
 
-use super::{Compiler, flight, is_header_name, matcher::Scope};
+use super::{Compiler, flight, is_header_name, matcher::Scope, queue};
 use crate::{
     clock::micros,
     document::{At, Document, Problem, Scalar},
@@ -32,6 +32,7 @@ impl Compiler<'_> {
             spec.except.as_ref().map(|list| self.exception(list, &scope)).unwrap_or_default();
         let key = self.key(spec, &scope);
         let cost = self.cost(spec, &scope);
+        let fair_by = self.fair_by(spec, &scope);
         let (reserve, count) = (self.reserve(spec, &scope), self.count(spec));
         let ban = spec.ban.as_ref().and_then(|ban| self.accept(flight::ban(ban)));
         let warm_up = spec.warm_up.as_ref().and_then(|length| self.accept(flight::warm_up(length)));
@@ -60,14 +61,28 @@ impl Compiler<'_> {
             .as_ref()
             .zip(tiers.first())
             .and_then(|(adapt, own)| self.accept(flight::adapt(adapt, own.quota.rate)));
-        let always = || Override { selects: AnyOf::new(vec![Matcher(Vec::new())]), tier: None };
+        let always = || Override {
+            selects: AnyOf::new(vec![Matcher(Vec::new())]),
+            tier: None,
+            weight: None,
+        };
         let mut overrides = Vec::from_iter(spec.is_unlimited().then(always));
-        for spec in spec.overrides.iter().flatten() {
-            let selects = self.selection(&spec.selects, &scope);
-            let numbers = self.accept(override_tier(spec, kind, tiers.first())).flatten();
-            overrides.push(Override { selects, tier: numbers.is_some().then_some(tiers.len()) });
+        for special in spec.overrides.iter().flatten() {
+            let selects = self.selection(&special.selects, &scope);
+            let weight = self.accept(queue::weight(spec, special)).flatten();
+            if special.has_only_weight() {
+                overrides.push(Override { selects, tier: Some(0), weight });
+                continue;
+            }
+            let numbers = self.accept(override_tier(special, kind, tiers.first())).flatten();
+            overrides.push(Override {
+                selects,
+                tier: numbers.is_some().then_some(tiers.len()),
+                weight,
+            });
             tiers.extend(numbers);
         }
+        let queue = self.accept(queue::queue(spec, kind, &tiers))?;
 
         let never_fits = |cost| {
             tiers
@@ -84,7 +99,7 @@ impl Compiler<'_> {
                     .fix("raise `burst` or the rate"),
             );
         }
-        let numbered = overrides.iter().filter(|special| special.tier.is_some());
+        let numbered = overrides.iter().filter(|special| special.tier.is_some() && tiers.len() > 1);
         let mut conditions =
             numbered.flat_map(|special| &special.selects.matchers).flat_map(|matcher| &matcher.0);
         let client_picks_tier =
@@ -118,6 +133,8 @@ impl Compiler<'_> {
             sharing,
             kind,
             reserve,
+            queue,
+            fair_by,
             count,
             settle_from,
             ban,
@@ -267,8 +284,11 @@ fn own_tier(spec: &LimitSpec, written_rate: &At<Scalar>) -> Result<Tier, Problem
     let mut quota = Quota::new(rate(written_rate)?);
     quota.algorithm = spec.algorithm.as_ref().map(algorithm).transpose()?;
     quota.burst = count(&spec.burst)?;
-    quota.queue = count(&spec.queue)?;
-    quota.max_wait = spec.max_wait.as_ref().map(At::duration).transpose()?.map(micros);
+    // With `fair_by`, requests wait on the node, because the bucket would book their turns in order of arrival.
+    if spec.fair_by.is_none() {
+        quota.queue = count(&spec.queue)?;
+        quota.max_wait = spec.max_wait.as_ref().map(At::duration).transpose()?.map(micros);
+    }
     quota.slices = count(&spec.slices)?;
     quota.timezone = spec.timezone.as_ref().map(timezone).transpose()?;
 
@@ -314,6 +334,13 @@ impl Limit {
         written.insert("match".into(), serde_json::json!({}));
         let document = Document::new("override", &serde_json::Value::from(written).to_string());
         let tier = document.parse::<At<OverrideSpec>>("").and_then(|spec| {
+            if let Some(written) =
+                spec.weight.as_ref().or(spec.queue.as_ref().filter(|_| self.is_fair()))
+            {
+                let problem =
+                    written.problem("only the policy can set this").fix("edit the policy");
+                return Err(document.error(vec![problem]));
+            }
             let own =
                 self.tiers.first().filter(|_| !self.is_unlimited && self.auto_min().is_none());
             let kind = if own.is_some() { self.kind } else { Kind::Rate };
@@ -330,10 +357,7 @@ fn override_tier(
     own: Option<&Tier>,
 ) -> Result<Option<Tier>, Problem> {
     let unlimited = spec.unlimited.as_ref().filter(|unlimited| unlimited.value);
-    let changed = match (
-        unlimited,
-        [&spec.rate, &spec.burst, &spec.queue, &spec.concurrency].into_iter().flatten().next(),
-    ) {
+    let changed = match (unlimited, spec.first_number()) {
         (Some(_), None) => return Ok(None),
         (None, Some(changed)) => changed,
         (Some(unlimited), Some(_)) => {
@@ -342,9 +366,9 @@ fn override_tier(
                 .fix("keep one or the other"));
         }
         (None, None) => {
-            return Err(spec
-                .problem("this override changes nothing")
-                .fix("add `rate`, `burst`, `queue`, `concurrency` or `unlimited: true`"));
+            return Err(spec.problem("this override changes nothing").fix(
+                "add `rate`, `burst`, `queue`, `concurrency`, `weight` or `unlimited: true`",
+            ));
         }
     };
 

@@ -7,6 +7,7 @@ mod flight;
 mod limit;
 mod matcher;
 mod owners;
+mod queue;
 pub(super) mod resources;
 mod sharing;
 

@@ -145,6 +145,9 @@ pub(crate) struct LimitSpec {
     pub(crate) ban: Option<At<BanSpec>>,
     /// Keeps the last of the capacity for some requests.
     pub(crate) reserve: Option<At<ReserveSpec>>,
+    /// An attribute, or a list, that names the tenant. When the limit runs short, tenants share it by their weights.
+    #[serde(default, deserialize_with = "even_if_blank")]
+    pub(crate) fair_by: Option<OneOrMany<String>>,
     /// Rises from a third of the rate to all of it over this long after start.
     pub(crate) warm_up: Option<At<Scalar>>,
     /// Lowers the rate while the backend is under pressure.
@@ -251,8 +254,22 @@ pub(crate) struct OverrideSpec {
     pub(crate) queue: Option<At<Scalar>>,
     /// Replaces the number of requests at once.
     pub(crate) concurrency: Option<At<Scalar>>,
+    /// With `fair_by`, how large a share these requests' tenants get beside others. Default: 1.
+    pub(crate) weight: Option<At<Scalar>>,
     /// These requests skip the limit.
     pub(crate) unlimited: Option<At<bool>>,
+}
+
+impl OverrideSpec {
+    pub(crate) fn first_number(&self) -> Option<&At<Scalar>> {
+        [&self.rate, &self.burst, &self.queue, &self.concurrency].into_iter().flatten().next()
+    }
+
+    pub(crate) fn has_only_weight(&self) -> bool {
+        self.weight.is_some()
+            && self.first_number().is_none()
+            && self.unlimited.as_ref().is_none_or(|flag| !flag.value)
+    }
 }
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]

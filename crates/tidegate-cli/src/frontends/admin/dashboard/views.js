@@ -7,7 +7,7 @@ import { make, plain } from "./dom.js";
  * @typedef {{limit: string, key: string, key_id: string, count?: number, capacity?: number | null,
  *   remaining?: number | null, banned_ms?: number | null}} Key
  * @typedef {{name: string, summary: string | null, shadow: boolean, has_matched: boolean, missing_key: number,
- *   unheard: number, rate: number | null, concurrency: number | null, in_flight: number | null,
+ *   unheard: number, lacks_signal: boolean, rate: number | null, concurrency: number | null, in_flight: number | null,
  *   waiting: number | null, open_breakers: number | null, heaviest: Key[], most_refused: Key[]}} Limit
  * @typedef {{second: number, requests: number[], backend_requests: number, backend_errors: number,
  *   p95_ms: number | null, p99_ms: number | null, limits: Record<string, [number, number, number | null]>}} Point
@@ -156,6 +156,7 @@ function limitCard(limit, history) {
           limit.shadow && pill("other", "shadow"),
           limit.rate !== null && pill("quiet", `${number(limit.rate)}/s in force`),
           limit.in_flight !== null && pill("quiet", `${limit.in_flight} in flight${limit.concurrency === null ? "" : `, limit ${limit.concurrency}`}`),
+          limit.lacks_signal && pill("warn", "adapt has no signal"),
           Boolean(limit.waiting) && pill("warn", `${limit.waiting} waiting`),
           Boolean(limit.open_breakers) && pill("bad", "open"),
           limit.missing_key > 0 && pill("quiet", `${number(limit.missing_key)} had no key`)),

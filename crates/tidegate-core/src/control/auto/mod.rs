@@ -1,0 +1,261 @@
+//! Finds how many requests a backend can work on at once, and limits them only while it has to.
+//!
+//! | State | The limit | Ends when |
+//! |---|---|---|
+//! | `Watching` | None | `detector` finds that requests queue at the backend, or they time out |
+//! | `Searching` | What `search` finds | Nobody has been refused for a while, or latency turns out not to depend on the limit |
+//! | `Failing` | One trial call at a time | A few calls in a row succeed |
+
+mod calls;
+mod detector;
+mod search;
+
+use super::Sample;
+use crate::{Micros, SECOND};
+pub use calls::Call;
+use calls::{Calls, Cohort};
+use detector::Detector;
+use search::{Finding, Search};
+
+/// An error that comes sooner is not taken for a timeout.
+const SHORTEST_TIMEOUT: f64 = 50_000.0;
+/// A call is taken for a stream once another has ended that began this many latencies after it.
+const STREAM: f64 = 30.0;
+const SHORTEST_STREAM: f64 = 100_000.0;
+/// What was taken for a stream and ends sooner than this was a slow call, and its latency counts.
+const LONGEST_CALL: f64 = 10.0 * SECOND as f64;
+const REMEMBER_SLOWEST: Micros = 60 * SECOND;
+/// So many successes in a row end `Failing`, and each makes room for as many more calls.
+const SUCCESSES_TO_HEAL: u64 = 3;
+/// A backend that has answered nothing for this many times its usual latency has stalled.
+const STALL: f64 = 10.0;
+
+/// The controller. It does not gate: ask [`limit`](Self::limit), and tell it what happens.
+#[derive(Clone, Debug, Default)]
+pub struct AutoLimit {
+    state: State,
+    calls: Calls,
+    /// The last known latency with no queue.
+    usual_latency: Option<f64>,
+    /// The latency and the end of the slowest recent call that was mistaken for a stream.
+    slowest_call: (f64, Micros),
+    /// When a call last began or succeeded.
+    last_news: Micros,
+    /// When a call last ended, or began with none in flight.
+    last_progress: Micros,
+    healed: Option<Micros>,
+}
+
+#[derive(Clone, Debug)]
+enum State {
+    Watching(Detector),
+    Searching(Box<Search>),
+    Failing(Failing),
+}
+
+impl State {
+    fn failing(is_relapse: bool) -> Self {
+        Self::Failing(Failing { limit: 1, successes: 0, since: 0, is_relapse })
+    }
+}
+
+impl Default for State {
+    fn default() -> Self {
+        Self::Watching(Detector::default())
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Failing {
+    limit: u64,
+    /// How many calls in a row have succeeded, and when the last of them began.
+    successes: u64,
+    since: Micros,
+    /// Lifting the limit brought the timeouts straight back, so next time it is raised in steps.
+    is_relapse: bool,
+}
+
+impl AutoLimit {
+    /// The limit at `now`, streams included, within bounds that a reload may have changed.
+    pub fn in_force(&mut self, min: u64, max: u64, now: Micros) -> u64 {
+        self.follow_time(now);
+        if let State::Searching(search) = &mut self.state {
+            search.set_bounds(min.saturating_sub(self.calls.streams()), max);
+        }
+        self.found().map_or(max, |found| found.max(min).min(max))
+    }
+
+    /// How many calls may be in flight with the next one. It is the limit in force, unless a trial call is due: calls
+    /// that hang would otherwise keep the controller from seeing that the backend is well again.
+    pub fn limit(&mut self, min: u64, max: u64, now: Micros) -> u64 {
+        let in_force = self.in_force(min, max, now);
+        if self.is_trial_due(now) {
+            in_force.max(self.calls.in_flight() + 1).min(max)
+        } else {
+            in_force
+        }
+    }
+
+    /// What it has found, streams included. `None` while it limits nothing.
+    pub fn found(&self) -> Option<u64> {
+        let found = match &self.state {
+            State::Watching(_) => return None,
+            State::Searching(search) => search.limit(),
+            State::Failing(failing) => failing.limit,
+        };
+        Some(found + self.calls.streams())
+    }
+
+    fn slowest_call(&self, now: Micros) -> f64 {
+        let (latency, ended) = self.slowest_call;
+        if now.saturating_sub(ended) < REMEMBER_SLOWEST { latency } else { 0.0 }
+    }
+
+    fn usual_latency(&self) -> f64 {
+        self.usual_latency.unwrap_or(0.0)
+    }
+
+    fn is_trial_due(&self, now: Micros) -> bool {
+        let between_trials = (2.0 * self.usual_latency()).max(SECOND as f64) as Micros;
+        now >= self.last_news.saturating_add(between_trials)
+            && self.found().is_some_and(|limit| self.calls.in_flight() >= limit)
+    }
+
+    /// Makes the changes that need no call to end.
+    fn follow_time(&mut self, now: Micros) {
+        let State::Searching(search) = &self.state else { return };
+        let silence = now.saturating_sub(self.last_progress) as f64;
+        let longest_silence = (STALL * search.longest_latency()).max(SECOND as f64);
+        if self.calls.working() > 0 && silence > longest_silence && search.is_holding_back() {
+            self.state = State::failing(false);
+        } else if search.is_unneeded(now) {
+            self.state = State::Watching(Detector::from_base(search.base()));
+        }
+    }
+
+    /// A request was admitted.
+    pub fn begin(&mut self, now: Micros) -> Call {
+        if self.calls.working() == 0 {
+            self.last_progress = now;
+        }
+        let call = self.calls.begin(self.is_trial_due(now), now);
+        self.last_news = now;
+        if let State::Searching(search) = &mut self.state {
+            search.note_in_flight(self.calls.working());
+        }
+        call
+    }
+
+    /// A request was refused or queued by this limit.
+    pub fn turn_away(&mut self, now: Micros) {
+        if let State::Searching(search) = &mut self.state {
+            search.turn_away(now);
+        }
+    }
+
+    /// Whether it has no request in flight, and has not had one for `quiet`.
+    pub fn is_idle(&self, now: Micros, quiet: Micros) -> bool {
+        self.calls.in_flight() == 0 && now >= self.last_progress.saturating_add(quiet)
+    }
+
+    /// An admitted request has ended.
+    pub fn end(&mut self, call: Call, sample: Sample, now: Micros) {
+        let (latency, is_success) = (sample.latency.max(1) as f64, sample.failed == Some(false));
+        // An error or a hang-up that comes quickly would pass for a fast backend.
+        let is_telling = is_success || latency >= self.usual_latency().max(SHORTEST_TIMEOUT);
+        let was_stream = self.calls.is_stream(call);
+        let cohort = self.calls.end(call, is_telling.then_some((latency, is_success)));
+        if was_stream && latency >= LONGEST_CALL.max(3.0 * STREAM * self.usual_latency()) {
+            return;
+        }
+        if was_stream && is_success && latency > self.slowest_call(now) {
+            self.slowest_call = (latency, now);
+        }
+        self.last_progress = now;
+        if is_success {
+            self.last_news = now;
+            let base = match &self.state {
+                State::Watching(detector) => detector.base(),
+                State::Searching(search) => search.base(),
+                State::Failing(_) => None,
+            };
+            self.usual_latency =
+                base.map(|base| base.mean).or(self.usual_latency).or(Some(latency));
+            self.set_aside_streams(call, latency, now);
+        }
+        match &mut self.state {
+            State::Watching(detector) => {
+                if is_success {
+                    detector.note(call, latency);
+                }
+                if let Some(cohort) = cohort {
+                    self.watch(cohort, now);
+                }
+            }
+            State::Searching(search) if is_telling => {
+                match search.end(latency, is_success, self.calls.working(), now) {
+                    Some(Finding::NoQueue) => {
+                        self.state = State::Watching(Detector::from_base(search.base()))
+                    }
+                    Some(Finding::Timeouts) => self.state = State::failing(false),
+                    None => {}
+                }
+            }
+            State::Failing(failing) if is_success => {
+                failing.successes += 1;
+                failing.since = call.began;
+                failing.limit = self.calls.working() + SUCCESSES_TO_HEAL;
+                if failing.successes >= SUCCESSES_TO_HEAL {
+                    let is_relapse = failing.is_relapse;
+                    self.heal(is_relapse, now);
+                }
+            }
+            State::Failing(failing) if is_telling && call.began >= failing.since => {
+                (failing.limit, failing.successes) = (1, 0);
+            }
+            _ => {}
+        }
+    }
+
+    fn set_aside_streams(&mut self, ended: Call, latency: f64, now: Micros) {
+        // Whatever kept the limit full until a trial was due, and is still running after it, is no ordinary call.
+        let mut lead = (STREAM * latency.max(self.usual_latency())).max(SHORTEST_STREAM);
+        if ended.is_trial {
+            lead = 0.0;
+        }
+        let lead = lead.max(2.0 * self.slowest_call(now)) as Micros;
+        let streams = self.calls.set_aside_streams(ended.began.saturating_sub(lead));
+        if let State::Searching(search) = &mut self.state
+            && streams > 0
+        {
+            search.discount(streams, now);
+        }
+    }
+
+    fn watch(&mut self, cohort: Cohort, now: Micros) {
+        let State::Watching(detector) = &mut self.state else { return };
+        if cohort.has_timed_out() {
+            // Calls from before the backend healed may still be timing out.
+            if Some(cohort.began) > self.healed {
+                let is_relapse = self
+                    .healed
+                    .is_some_and(|at| ((cohort.began - at) as f64) < 2.0 * cohort.mean());
+                self.state = State::failing(is_relapse);
+            }
+            return;
+        }
+        if let Some(queueing) = detector.judge(&cohort, self.calls.working(), now) {
+            self.state =
+                State::Searching(Box::new(Search::after(queueing, self.calls.working(), now)));
+        }
+    }
+
+    fn heal(&mut self, is_relapse: bool, now: Micros) {
+        self.healed = Some(now);
+        self.state = if is_relapse {
+            State::Searching(Box::new(Search::from_below(SUCCESSES_TO_HEAL, now)))
+        } else {
+            State::Watching(Detector::default())
+        };
+    }
+}
