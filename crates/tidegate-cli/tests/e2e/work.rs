@@ -304,7 +304,15 @@ async fn the_demo_degrades_when_its_backend_is_slowed() {
     .await;
 }
 
-/// How many requests wait, by the metrics.
+fn forward_auth(server: &Server) -> reqwest::RequestBuilder {
+    server
+        .get("/v1/auth")
+        .header("x-forwarded-uri", "/")
+        .header("x-forwarded-method", "GET")
+        .header("x-forwarded-for", "192.0.2.1")
+}
+
+/// Waits until so many requests are in the queue, by the metrics.
 async fn has_waiting(server: &Server, count: usize) {
     let line = format!("tidegate_queue_depth{{limit=\"l\"}} {count}\n");
     eventually("the queue", async || server.metrics().await.contains(&line)).await;
@@ -331,7 +339,7 @@ async fn a_tenant_goes_ahead_of_a_flood_at_the_proxy() {
 async fn a_tenant_goes_ahead_of_a_flood_on_a_rate_at_forward_auth() {
     let policy = "limits: [{name: l, rate: 2/s, burst: 1, fair_by: header.x-tenant, max_wait: 1m}]";
     let server = Server::serving(policy, "").await;
-    let send = |tenant| tokio::spawn(status(server.get("/v1/auth").header("x-tenant", tenant)));
+    let send = |tenant| tokio::spawn(status(forward_auth(&server).header("x-tenant", tenant)));
     let flood = [(); 60].map(|()| send("a"));
     eventually("the flood's third turn", async || {
         flood.iter().filter(|one| one.is_finished()).count() >= 3
@@ -360,6 +368,29 @@ async fn open_streams_take_nothing_from_auto() {
 async fn adapt_says_that_it_has_no_signal_behind_a_gateway() {
     let policy = "limits: [{name: l, rate: 9/s, adapt: {floor: 1/s, latency: 1s}}]";
     let mut server = Server::serving(policy, "").await;
-    assert_eq!(status(server.get("/v1/auth")).await, 200);
+    assert_eq!(status(forward_auth(&server)).await, 200);
     server.logs("its `adapt` has no signal to read").await;
+}
+
+#[tokio::test]
+async fn clients_that_hang_up_on_a_silent_backend_bring_auto_down() {
+    let backend = Backend::start().await;
+    let server = Server::proxying(
+        "limits: [{name: l, key: header.x-tenant, concurrency: auto}]",
+        &backend.url,
+        "",
+    )
+    .await;
+    let impatient = || {
+        server
+            .through_proxy("/held")
+            .header("x-tenant", "a")
+            .timeout(std::time::Duration::from_millis(300))
+            .send()
+    };
+    eventually("the limit to fall", async || {
+        join_all([(); 30].map(|()| impatient())).await;
+        server.metrics().await.contains("tidegate_concurrency_limit{limit=\"l\"} 1\n")
+    })
+    .await;
 }

@@ -169,3 +169,29 @@ fn streams_take_nothing_from_the_limit_and_their_end_changes_nothing() {
         world.assert_copes(backend, 0, 5 * SECOND);
     }
 }
+
+#[test]
+fn a_reserve_is_a_share_of_the_limit_without_the_streams() {
+    let (well, mut world) = (Backend::new(20, 20 * MS), World::new(1));
+    world.reserved = 200_000;
+    world.open_streams(500, 600 * SECOND);
+    world.assert_copes(well, 10 * SECOND, 10 * SECOND);
+    world.run(
+        Backend { timeout: SECOND, ..Backend::new(UNLIMITED, 2 * SECOND) },
+        Load::Random(100.0),
+        10 * SECOND,
+    );
+    world.assert_copes(well, 10 * SECOND, 10 * SECOND);
+}
+
+#[test]
+fn a_limit_that_timeouts_brought_down_is_lifted_after_a_quiet_spell() {
+    let mut world = World::new(1);
+    world.run(
+        Backend { timeout: SECOND, ..Backend::new(UNLIMITED, 60 * SECOND) },
+        Load::Random(100.0),
+        3 * SECOND,
+    );
+    assert_eq!(world.auto.in_force(1, 500, world.now), 1);
+    assert_eq!(world.auto.in_force(1, 500, world.now + 11 * SECOND), 500);
+}

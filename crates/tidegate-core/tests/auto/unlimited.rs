@@ -1,6 +1,6 @@
 //! Backends with no limit to their capacity, where every refusal is a mistake.
 
-use tidegate_core::{Micros, SECOND};
+use tidegate_core::{Micros, SECOND, control::Sample};
 
 use crate::{
     MS, SEEDS,
@@ -102,5 +102,17 @@ fn nothing_is_refused_three_seconds_after_an_overloaded_backend_has_room_again()
         world.run(small, load, 20 * SECOND);
         world.run(unlimited(40 * MS), load, 3 * SECOND);
         assert_eq!(world.run(unlimited(40 * MS), load, 30 * SECOND).refused, 0.0);
+    }
+}
+
+#[test]
+fn one_client_that_hangs_up_does_not_bring_it_down() {
+    let mut world = World::new(1);
+    world.run(unlimited(10 * MS), Load::Random(500.0), SECOND);
+    let calls = [(); 40].map(|()| world.auto.begin(world.now));
+    world.run(unlimited(10 * MS), Load::Random(500.0), 99 * MS);
+    for call in calls {
+        world.auto.end(call, Sample { latency: 99 * MS, failed: Some(true) }, world.now);
+        assert_eq!(world.auto.found(), None);
     }
 }

@@ -94,6 +94,8 @@ pub(crate) struct World {
     pub(crate) now: Micros,
     /// This share of the admitted requests are streams, which take no worker and stay open for about this long.
     pub(crate) streams: (f64, Micros),
+    /// The share of the limit that is kept for requests that never come, in millionths.
+    pub(crate) reserved: u64,
     random: u64,
     events: BinaryHeap<Reverse<(Micros, Event)>>,
     /// What each client that is waiting sent, and when.
@@ -109,6 +111,7 @@ impl World {
             auto: AutoLimit::default(),
             now: 0,
             streams: (0.0, 0),
+            reserved: 0,
             random: seed.wrapping_mul(0x9E37_79B9_7F4A_7C15) | 1,
             events: BinaryHeap::new(),
             in_flight: BTreeMap::new(),
@@ -131,7 +134,7 @@ impl World {
 
     /// `None` if the request is refused.
     fn admit(&mut self) -> Option<u64> {
-        if self.in_flight.len() as u64 >= self.auto.limit(1, 100_000, self.now) {
+        if self.in_flight.len() as u64 >= self.auto.limit(1, 100_000, self.reserved, self.now) {
             self.auto.turn_away(self.now);
             return None;
         }
@@ -222,7 +225,7 @@ impl World {
                     report.total_latency += latency.unwrap_or(0) as f64;
                     latency.is_some()
                 }
-                Event::TimedOut(id) => self.end(id, None).is_some(),
+                Event::TimedOut(id) => self.end(id, Some(true)).is_some(),
                 Event::StreamEnds(id) => self.end(id, Some(false)).is_some(),
             };
             if has_ended && matches!(load, Load::Pool(_)) {

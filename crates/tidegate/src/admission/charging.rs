@@ -12,7 +12,7 @@ use crate::{
     plan::Denial,
     policy::limit::Kind,
     snapshot::Role,
-    store::{Answer, Charged, Location},
+    store::{Answer, Charged, Holdback, Location},
 };
 
 impl Admission<'_> {
@@ -67,18 +67,19 @@ impl Admission<'_> {
     fn prepare_permit(&mut self, at: usize, queues: Queues, now: Micros) {
         let is_peek = self.is_peek();
         self.entries[at].is_behind = queues == Queues::Respect && self.is_behind(&self.entries[at]);
-        let charge = &mut self.entries[at].charge;
+        let Entry { charge, reserved, .. } = &mut self.entries[at];
         let key = charge.key.fingerprint;
         if let Some(min) = charge.spec().auto_min() {
             let (controllers, max) =
                 (&charge.binding.limit.controllers, charge.binding.tier.rule.capacity());
-            let limit = |auto: &mut AutoLimit| auto.limit(min, max, now);
+            let limit = |auto: &mut AutoLimit| auto.limit(min, max, (*reserved).into(), now);
             let found = if is_peek {
                 limit(&mut controllers.copy_auto(key))
             } else {
                 controllers.with_auto(key, now, limit)
             };
-            charge.holdback.reduction = max - found;
+            // The controller has taken the reserve off, since it alone knows how much of the limit is streams.
+            charge.holdback = Holdback { reserved: 0, reduction: max - found };
         }
     }
 

@@ -72,7 +72,7 @@ impl Admission<'_> {
             }
             // The next token is likely to go to a request that is waiting for it.
             Role::Own
-                if entry.has_queued
+                if entry.tenant.is_some()
                     && outcome.retry().is_some_and(|retry| retry < Retry::After(PERMIT_RETRY)) =>
             {
                 Some(outcome.refused_for(PERMIT_RETRY))

@@ -19,6 +19,8 @@ pub(crate) struct Entry {
     /// It is for a permit, or for a rate with `fair_by`. A reload does not change this for a request under way.
     pub(super) is_queued_for: bool,
     pub(super) tenant: Option<Tenant>,
+    /// The share of the limit that is kept for other requests, in millionths.
+    pub(super) reserved: u32,
     /// What it has been counted against its tenant.
     pub(super) share: Option<Share>,
     /// `None` until its counter has answered, and where the limit has no say.
@@ -44,6 +46,7 @@ impl Entry {
         }
         Some(Self {
             is_queued_for: charge.binding.is_queued_for(),
+            reserved: charge.holdback.reserved,
             charge,
             tenant,
             share: None,
@@ -67,11 +70,11 @@ impl Entry {
         let charge = &self.charge;
         (self.is_queued_for && charge.is_to_main_counter() && !charge.is_shadow).then(|| Claim {
             key: charge.key.fingerprint,
-            is_low: charge.holdback.reserved > 0,
+            is_ordinary: self.reserved > 0,
             arrival,
             tenant: self.tenant,
             cost: charge.cost,
-            is_timed: charge.binding.holds_permits(),
+            is_for_permits: charge.binding.holds_permits(),
         })
     }
 

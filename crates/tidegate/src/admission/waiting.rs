@@ -126,9 +126,13 @@ impl Admission<'_> {
         let (deadline, retry_at) =
             (gives_up.min(self.permits_since + queue.max_wait), now.saturating_add(wait));
         // A permit may come free at any moment, but a token comes no sooner than it is due.
-        let may_come = claim.is_timed || entry.is_behind || retry_at <= deadline;
-        let room =
-            if queue.is_implied { Room::Short } else { Room::Cost(queue.size.unwrap_or(u64::MAX)) };
+        let may_come = claim.is_for_permits || entry.is_behind || retry_at <= deadline;
+        let room = match queue.size {
+            Some(size) => Room::Cost(size),
+            None if queue.is_implied => Room::Short,
+            None if limit.is_fair() => Room::Usual,
+            None => Room::Cost(u64::MAX),
+        };
         (now < deadline && may_come).then_some(Lack { at, claim, room, deadline, retry_at })
     }
 
@@ -166,11 +170,14 @@ impl Admission<'_> {
             let Some(binding) = snapshot.rebind(&entry.charge.binding) else { return false };
             entry.charge = entry.charge.under(binding.into_owned());
             let charge = &mut entry.charge;
-            if !entry.is_queued_for || charge.binding.role != Role::Own {
+            if !entry.is_queued_for {
                 return true;
             }
             let limit = snapshot.limit(charge.position());
             charge.is_shadow = limit.state.is_shadow(now);
+            if charge.binding.role != Role::Own {
+                return true;
+            }
             charge.holdback.reduction = 0;
             let controls = limit.state.controls.of_digest(&charge.key.digest, now);
             match controls.and_then(|controls| limit.allowance_from_operator(&controls)) {

@@ -116,6 +116,13 @@ impl Feedback {
         }
     }
 
+    /// The client hung up before the backend answered. `auto` takes that for a timeout, and no other controller does.
+    pub(crate) fn client_left(&mut self, sample: Sample, now: Micros) {
+        if let Target::Auto(..) = self.target {
+            self.stop_counting(Sample { failed: Some(true), ..sample }, now);
+        }
+    }
+
     pub(crate) fn complete(&mut self, sample: Sample, now: Micros) {
         self.report(sample, now);
         self.stop_counting(sample, now);

@@ -119,7 +119,12 @@ impl Wait<'_> {
             }
             let is_first = match self.place.as_ref().map(|place| place.turn(context.waker())) {
                 Some(Turn::NotYet { is_head }) => is_head,
-                Some(_) => continue,
+                Some(Turn::Woken) => continue,
+                Some(Turn::PushedOut) => {
+                    return Poll::Ready(Err(Refused::for_at_least(Some(Duration::from_micros(
+                        BEHIND_OTHERS,
+                    )))));
+                }
                 None => {
                     !self.takes_a_place
                         || !queues.has_anyone_before(&Claim::first_come(key, u64::MAX))

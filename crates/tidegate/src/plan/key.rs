@@ -61,7 +61,7 @@ fn write_part(policy: &Policy, view: &View<'_>, read: &Read, key: &mut Parts) ->
     written.is_some()
 }
 
-/// Requests that lack the attribute are one tenant together, so leaving it out gains nothing.
+/// Requests that lack the attribute are one tenant together.
 #[inline(never)]
 pub(super) fn tenant_of(
     policy: &Policy,

@@ -51,7 +51,7 @@ pub(crate) struct Limit {
     pub(super) former_identity: Option<(Identity, Arc<[u8]>)>,
     pub(crate) reserve: Option<Reserve>,
     /// `None` if requests do not wait on this node. A bucket without `fair_by` books turns, and needs no such queue.
-    pub(crate) queue: Option<Queue>,
+    pub(crate) queue: Option<QueueSettings>,
     /// The attributes that name a request's tenant. Empty without `fair_by`.
     pub(crate) fair_by: Vec<Read>,
     pub(crate) count: Option<Count>,
@@ -184,7 +184,7 @@ pub(crate) struct Concurrency {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Queue {
+pub(crate) struct QueueSettings {
     /// How much cost may wait, if the policy says.
     pub(crate) size: Option<u64>,
     pub(crate) max_wait: Micros,

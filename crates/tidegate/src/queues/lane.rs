@@ -19,7 +19,7 @@ pub(super) fn weighted(cost: f64, weight: u32) -> VirtualTime {
 pub(super) struct Place {
     /// How much of the queue's room it takes.
     size: u64,
-    since: Micros,
+    pub(super) since: Micros,
     pub(super) is_woken: bool,
     pub(super) waker: Option<Waker>,
 }

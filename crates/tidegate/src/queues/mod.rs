@@ -5,11 +5,13 @@
 //! | Module | Job |
 //! |---|---|
 //! | `queue` | Who goes next, and who leaves a queue that is full |
+//! | `accounts` | What a request counts as against its tenant |
 //! | `lane` | One tenant's waiters, and what that tenant has had |
 //! | `overload` | When a lane has to be kept short |
 
 #![cfg_attr(not(feature = "policy"), allow(dead_code, reason = "`Limiter` needs only a part"))]
 
+mod accounts;
 mod lane;
 mod overload;
 mod queue;
@@ -28,7 +30,8 @@ use parking_lot::Mutex;
 use tidegate_core::Micros;
 
 use crate::store::memory::Fingerprint;
-use queue::{Advance, Queue};
+use accounts::Estimate;
+use queue::Queue;
 
 /// In all queues together. More are refused.
 const MAX_WAITING: usize = 100_000;
@@ -52,18 +55,18 @@ impl Tenant {
 pub(crate) struct Claim {
     pub(crate) key: Fingerprint,
     /// The limit has a `reserve` that is kept for others, who go first.
-    pub(crate) is_low: bool,
+    pub(crate) is_ordinary: bool,
     pub(crate) arrival: u64,
     /// `None` unless the limit has `fair_by`.
     pub(crate) tenant: Option<Tenant>,
     pub(crate) cost: u64,
     /// It is for permits, so its share is measured by how long it holds them.
-    pub(crate) is_timed: bool,
+    pub(crate) is_for_permits: bool,
 }
 
 impl Claim {
     pub(crate) fn first_come(key: Fingerprint, arrival: u64) -> Self {
-        Self { key, is_low: true, arrival, tenant: None, cost: 1, is_timed: false }
+        Self { key, is_ordinary: true, arrival, tenant: None, cost: 1, is_for_permits: false }
     }
 }
 
@@ -71,7 +74,9 @@ impl Claim {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Room {
     Cost(u64),
-    /// The queue that `fair_by` implies. It is kept short without waiting for requests to be lost.
+    /// A thousand requests.
+    Usual,
+    /// The same, and kept short without waiting for requests to be lost.
     Short,
 }
 
@@ -176,9 +181,9 @@ impl WaitQueues {
         if self.queues.load(SeqCst) == 0 {
             return None;
         }
-        let advance =
+        let estimate =
             self.change(&mut self.table.lock(), claim.key, |queue| queue.serve(&claim, now))?;
-        Some(Share { queues: self.clone(), claim, advance, real_cost: None })
+        Some(Share { queues: self.clone(), claim, estimate, used: None })
     }
 
     pub(crate) fn wake_head(&self, key: Fingerprint) {
@@ -186,6 +191,22 @@ impl WaitQueues {
             && let Some(queue) = self.table.lock().queues.get_mut(&key)
         {
             queue.wake_head();
+        }
+    }
+
+    /// Drops the fair queues that have long been empty.
+    pub(crate) fn reclaim(&self, now: Micros) {
+        if self.queues.load(SeqCst) == 0 {
+            return;
+        }
+        let queues = &mut self.table.lock().queues;
+        // A larger table is busy, and is swept as it grows.
+        if queues.len() <= 2 * MAX_EMPTY_QUEUES {
+            queues.retain(|_, queue| {
+                queue.forget_if_idle(now);
+                queue.is_needed()
+            });
+            self.queues.store(queues.len(), SeqCst);
         }
     }
 
@@ -230,22 +251,25 @@ impl<Q: Deref<Target = WaitQueues>> Drop for Waiter<Q> {
 pub(crate) struct Share {
     queues: Arc<WaitQueues>,
     claim: Claim,
-    advance: Advance,
-    real_cost: Option<u64>,
+    estimate: Estimate,
+    used: Option<u64>,
 }
 
 impl Share {
+    pub(crate) fn is_for_permits(&self) -> bool {
+        self.claim.is_for_permits
+    }
+
     /// The request has ended. A rate's share is the cost that it was settled at.
     pub(crate) fn settle(mut self, cost: u64, now: Micros) {
-        let held = now.saturating_sub(self.advance.at).max(1);
-        self.real_cost =
-            Some(if self.claim.is_timed { held.saturating_mul(self.claim.cost) } else { cost });
+        let held = now.saturating_sub(self.estimate.at).max(1);
+        self.used = Some(if self.claim.is_for_permits { held } else { cost });
     }
 }
 
 impl Drop for Share {
     fn drop(&mut self) {
-        let settle = |queue: &mut Queue| queue.settle(&self.claim, self.advance, self.real_cost);
+        let settle = |queue: &mut Queue| queue.settle(&self.claim, self.estimate, self.used);
         self.queues.change(&mut self.queues.table.lock(), self.claim.key, settle);
     }
 }

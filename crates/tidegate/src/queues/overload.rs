@@ -24,7 +24,7 @@ impl Overload {
         self.lost == 0 || now.saturating_sub(self.last_loss) > LASTING * target
     }
 
-    /// A request was refused, or its caller left.
+    /// A request was refused, its caller left, or it has waited too long for a short queue.
     pub(super) fn note_loss(&mut self, target: Micros, now: Micros) {
         if self.is_over(target, now) {
             *self = Self { first_loss: now, ..Self::default() };

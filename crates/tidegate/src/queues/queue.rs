@@ -11,18 +11,14 @@ use tidegate_core::{Micros, SECOND};
 
 use super::{
     Claim, Room, Tenant, Turn,
+    accounts::{Accounts, Estimate},
     lane::{Lane, VirtualTime, weighted},
 };
 
-/// A tenant that comes back starts this many usual requests before the others, so that its small bursts do not wait
-/// for a whole round of them.
-const HEAD_START: f64 = 4.0;
-/// No request counts as more than so many usual ones, or the end of one stream would shut its tenant out for long.
-const DEAREST: f64 = 1_000.0;
 /// Under overload, a request waits for as long as one usually runs, but at least this long.
 const SHORTEST_TARGET: Micros = SECOND / 10;
-/// How many requests fit in the queue that `fair_by` implies.
-const SHORT_QUEUE: u64 = 1_000;
+/// How many requests fit in a fair queue whose policy gives no size.
+const USUAL_LENGTH: u64 = 1_000;
 const FORGET_AFTER: Micros = 10 * SECOND;
 /// Lanes with no request are kept for what their tenants owe: this many, and four for each waiter.
 const SPARE_LANES: usize = 256;
@@ -31,24 +27,24 @@ impl Room {
     pub(super) fn size(self) -> u64 {
         match self {
             Self::Cost(most) => most,
-            Self::Short => SHORT_QUEUE,
+            Self::Usual | Self::Short => USUAL_LENGTH,
         }
     }
 
     pub(super) fn taken_by(self, claim: &Claim) -> u64 {
-        if self == Self::Short { 1 } else { claim.cost.max(1) }
+        if let Self::Cost(_) = self { claim.cost.max(1) } else { 1 }
     }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 struct LaneId {
-    is_low: bool,
+    is_ordinary: bool,
     tenant: u64,
 }
 
 impl Claim {
     fn lane(&self) -> LaneId {
-        LaneId { is_low: self.is_low, tenant: self.tenant.map_or(0, |tenant| tenant.id) }
+        LaneId { is_ordinary: self.is_ordinary, tenant: self.tenant.map_or(0, |tenant| tenant.id) }
     }
 
     fn weight(&self) -> u32 {
@@ -59,7 +55,7 @@ impl Claim {
 /// The least goes next.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Rank {
-    is_low: bool,
+    is_ordinary: bool,
     served: VirtualTime,
     arrival: u64,
     lane: LaneId,
@@ -68,17 +64,10 @@ struct Rank {
 /// The greatest makes way first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Length {
-    is_low: bool,
-    size: VirtualTime,
+    is_ordinary: bool,
+    /// The lane's size divided by its weight.
+    size: i128,
     lane: LaneId,
-}
-
-/// What a request was counted at when it started.
-#[derive(Clone, Copy)]
-pub(super) struct Advance {
-    queue: u64,
-    pub(super) at: Micros,
-    estimate: f64,
 }
 
 #[derive(Default)]
@@ -93,11 +82,7 @@ pub(super) struct Queue {
     size: u64,
     /// The arrival of the waiter that was last woken as the head.
     head: Option<u64>,
-    /// How far the lanes that were served had got: those that a reserve is kept for, and the rest.
-    clocks: [VirtualTime; 2],
-    /// A moving average of what requests cost, which for permits is the time that they are held.
-    usual_cost: Option<f64>,
-    is_timed: bool,
+    accounts: Accounts,
     /// For a fair queue that is worth keeping while it is empty, when it last had a waiter.
     last_contended: Option<Micros>,
     lanes_after_sweep: usize,
@@ -116,21 +101,22 @@ impl Queue {
         self.waiters > 0 || self.last_contended.is_some()
     }
 
-    fn usual_cost(&self) -> f64 {
-        self.usual_cost.unwrap_or(1.0)
+    /// Stops keeping a queue that has been empty for long.
+    pub(super) fn forget_if_idle(&mut self, now: Micros) {
+        self.last_contended
+            .take_if(|at| self.waiters == 0 && now.saturating_sub(*at) > FORGET_AFTER);
     }
 
     /// How long a request should wait under overload.
     fn target(&self) -> Micros {
-        let usual_hold = if self.is_timed { self.usual_cost() as Micros } else { 0 };
-        usual_hold.clamp(SHORTEST_TARGET, 3_600 * SECOND)
+        self.accounts.usual_hold().clamp(SHORTEST_TARGET, 3_600 * SECOND)
     }
 
     /// Every change to a lane goes through here, which keeps the lists and the counts.
     fn change<T>(&mut self, id: LaneId, act: impl FnOnce(&mut Lane) -> T) -> T {
         let entries = |lane: &Lane| {
             let rank = Rank {
-                is_low: id.is_low,
+                is_ordinary: id.is_ordinary,
                 served: lane.served,
                 arrival: lane.first_arrival()?,
                 lane: id,
@@ -138,7 +124,7 @@ impl Queue {
             Some((
                 rank,
                 Length {
-                    is_low: id.is_low,
+                    is_ordinary: id.is_ordinary,
                     size: weighted(lane.size as f64, lane.weight),
                     lane: id,
                 },
@@ -163,8 +149,7 @@ impl Queue {
 
     /// What a claim's tenant counts as having had.
     fn served(&self, claim: &Claim) -> VirtualTime {
-        let floor = self.clocks[usize::from(claim.is_low)]
-            - weighted(HEAD_START * self.usual_cost(), claim.weight());
+        let floor = self.accounts.floor(claim);
         match self.lanes.get(&claim.lane()) {
             Some(lane) if !lane.places.is_empty() => lane.served,
             Some(lane) => lane.served.max(floor),
@@ -174,7 +159,7 @@ impl Queue {
 
     pub(super) fn has_anyone_before(&self, claim: &Claim) -> bool {
         let rank = Rank {
-            is_low: claim.is_low,
+            is_ordinary: claim.is_ordinary,
             served: self.served(claim),
             arrival: claim.arrival,
             lane: claim.lane(),
@@ -182,18 +167,30 @@ impl Queue {
         self.ranks.first().is_some_and(|first| *first < rank)
     }
 
-    /// The lanes that have to make way for a claim, longest first: those that a reserve is not kept for, if it is
-    /// kept for this one, and those that are longer than its own would be.
-    fn longer_lanes(&self, claim: &Claim, room: Room) -> impl Iterator<Item = LaneId> {
+    /// The lanes that have to make way for a claim, longest first, each with how much of it has to. A lane gives up what
+    /// makes it longer than the claim's own would be, and an ordinary lane gives up everything to a reserved claim.
+    fn longer_lanes(&self, claim: &Claim, room: Room) -> impl Iterator<Item = (LaneId, u64)> {
         let size = self
             .lanes
             .get(&claim.lane())
             .map_or(0, |lane| lane.size)
             .saturating_add(room.taken_by(claim));
-        let (own, lane) = ((claim.is_low, weighted(size as f64, claim.weight())), claim.lane());
-        let longer =
-            self.lengths.iter().rev().take_while(move |other| (other.is_low, other.size) > own);
-        longer.map(|other| other.lane).filter(move |other| *other != lane)
+        let (own, weight) = (claim.lane(), claim.weight());
+        let length = (own.is_ordinary, weighted(size as f64, weight));
+        let longer = self
+            .lengths
+            .iter()
+            .rev()
+            .take_while(move |other| (other.is_ordinary, other.size) > length);
+        longer.filter(move |other| other.lane != own).filter_map(move |other| {
+            let lane = self.lanes.get(&other.lane)?;
+            let kept = if other.is_ordinary == own.is_ordinary {
+                size.saturating_mul(lane.weight.into()) / u64::from(weight)
+            } else {
+                0
+            };
+            Some((other.lane, lane.size.saturating_sub(kept)))
+        })
     }
 
     fn excess(&self, claim: &Claim, room: Room) -> u64 {
@@ -202,10 +199,7 @@ impl Queue {
 
     pub(super) fn has_room(&self, claim: &Claim, room: Room) -> bool {
         let mut excess = self.excess(claim, room);
-        let mut sizes = self
-            .longer_lanes(claim, room)
-            .filter_map(|id| self.lanes.get(&id))
-            .map(|lane| lane.size);
+        let mut sizes = self.longer_lanes(claim, room).map(|(_, size)| size);
         while excess > 0 {
             let Some(size) = sizes.next() else { return false };
             excess = excess.saturating_sub(size);
@@ -215,13 +209,13 @@ impl Queue {
 
     /// False if there is no room.
     pub(super) fn join(&mut self, claim: &Claim, room: Room, now: Micros) -> bool {
-        self.is_timed = claim.is_timed;
         self.last_contended = claim.tenant.map(|_| now);
         self.sweep();
         let (target, served, has_room) =
             (self.target(), self.served(claim), self.has_room(claim, room));
         self.change(claim.lane(), |lane| {
             (lane.served, lane.weight) = (served, claim.weight());
+            // A short queue counts a stale waiter as lost already.
             if !has_room || room == Room::Short && lane.stale(target, now).is_some() {
                 lane.overload.note_loss(target, now);
             }
@@ -233,7 +227,7 @@ impl Queue {
             }
         });
         while has_room && self.excess(claim, room) > 0 {
-            let Some(longest) = self.longer_lanes(claim, room).next() else { return false };
+            let Some((longest, _)) = self.longer_lanes(claim, room).next() else { return false };
             self.change(longest, |lane| {
                 if let Some(&newest) = lane.places.keys().next_back() {
                     lane.push_out(newest, target, now);
@@ -246,20 +240,31 @@ impl Queue {
         has_room
     }
 
-    /// False if it was not there any more.
-    pub(super) fn leave(&mut self, claim: &Claim) -> bool {
+    pub(super) fn leave(&mut self, claim: &Claim) {
         if self.head == Some(claim.arrival) {
             self.head = None;
         }
-        self.lanes.contains_key(&claim.lane())
-            && self.change(claim.lane(), |lane| lane.remove(claim.arrival).is_some())
+        if self.lanes.contains_key(&claim.lane()) {
+            self.change(claim.lane(), |lane| lane.remove(claim.arrival));
+        }
     }
 
     pub(super) fn give_up(&mut self, claim: &Claim, now: Micros) {
-        let target = self.target();
-        if self.leave(claim) {
-            self.change(claim.lane(), |lane| lane.overload.note_loss(target, now));
+        let (target, was_head) = (self.target(), self.head == Some(claim.arrival));
+        if !self.lanes.contains_key(&claim.lane()) {
+            return;
         }
+        self.change(claim.lane(), |lane| {
+            let Some(place) = lane.remove(claim.arrival) else { return };
+            lane.overload.note_loss(target, now);
+            // A head that wants many permits keeps them idle while it gathers them, and its tenant pays for that.
+            if was_head && claim.is_for_permits {
+                let idled = claim.cost.saturating_sub(1) as f64
+                    * now.saturating_sub(place.since) as f64
+                    / 2.0;
+                lane.served += weighted(idled, claim.weight());
+            }
+        });
     }
 
     pub(super) fn turn(&mut self, claim: &Claim, waker: &Waker) -> Turn {
@@ -292,58 +297,43 @@ impl Queue {
     }
 
     /// Counts a request that starts, and takes it out of the queue if it waited.
-    pub(super) fn serve(&mut self, claim: &Claim, now: Micros) -> Advance {
+    pub(super) fn serve(&mut self, claim: &Claim, now: Micros) -> Estimate {
         if self.waiters > 0 {
             self.last_contended = claim.tenant.map(|_| now);
         }
-        self.last_contended.take_if(|at| now.saturating_sub(*at) > FORGET_AFTER);
+        self.forget_if_idle(now);
         self.sweep();
-        let (served, usual, dearest) = (self.served(claim), self.usual_cost(), self.dearest());
-        let clock = &mut self.clocks[usize::from(claim.is_low)];
-        *clock = served.max(*clock);
-        let estimate = self.change(claim.lane(), |lane| {
-            let cost = claim.cost as f64;
-            let estimate = if claim.is_timed {
-                (cost * lane.expected_hold(usual, now)).min(dearest)
-            } else {
-                cost
-            };
+        let served = self.served(claim);
+        let cost = self.accounts.start(
+            claim,
+            self.lanes.get(&claim.lane()),
+            served,
+            self.ranks.len(),
+            now,
+        );
+        self.change(claim.lane(), |lane| {
             lane.remove(claim.arrival);
             lane.start(now);
-            (lane.served, lane.weight) =
-                (served + weighted(estimate, claim.weight()), claim.weight());
-            estimate
+            (lane.served, lane.weight) = (served + weighted(cost, claim.weight()), claim.weight());
         });
-        if !claim.is_timed {
-            self.note_cost(estimate);
-        }
-        Advance { queue: self.id, at: now, estimate }
+        Estimate { queue: self.id, at: now, cost }
     }
 
-    fn dearest(&self) -> f64 {
-        self.usual_cost.map_or(f64::MAX, |usual| DEAREST * usual)
-    }
-
-    fn note_cost(&mut self, cost: f64) {
-        let cost = cost.min(self.dearest()).max(1.0);
-        self.usual_cost = Some(self.usual_cost.map_or(cost, |usual| usual + (cost - usual) / 32.0));
-    }
-
-    /// Corrects what a request was counted at, if its real cost is known.
-    pub(super) fn settle(&mut self, claim: &Claim, advance: Advance, real_cost: Option<u64>) {
-        if advance.queue != self.id {
+    /// Corrects what a request was counted at. `used` is its settled cost, or the time for which it held its permits.
+    pub(super) fn settle(&mut self, claim: &Claim, estimate: Estimate, used: Option<u64>) {
+        if estimate.queue != self.id {
             return;
         }
-        let most = self.dearest().max(advance.estimate);
-        let cost = real_cost.map_or(advance.estimate, |cost| (cost as f64).min(most));
-        let held = real_cost.filter(|_| claim.is_timed).map(|_| cost / claim.cost.max(1) as f64);
+        let cost = used.map_or(estimate.cost, |used| self.accounts.end(claim, used));
+        let held = used.filter(|_| claim.is_for_permits).map(|_| cost / claim.cost.max(1) as f64);
+        // The others have been lifted by an estimate that was far too high. A full refund would put this tenant
+        // before all of them for as long.
+        let least = self.accounts.floor(claim) - weighted(cost, claim.weight());
         self.change(claim.lane(), |lane| {
-            lane.end(advance.at, held);
-            lane.served += weighted(cost - advance.estimate, claim.weight());
+            lane.end(estimate.at, held);
+            let corrected = lane.served + weighted(cost - estimate.cost, claim.weight());
+            lane.served = corrected.max(least.min(lane.served));
         });
-        if let Some(held) = held {
-            self.note_cost(held);
-        }
     }
 
     /// Forgets the tenants that have no request here and owe least, so that memory follows the requests.
@@ -352,7 +342,7 @@ impl Queue {
             return;
         }
         let is_idle = |lane: &Lane| lane.places.is_empty() && lane.running == 0;
-        let debt = |id: &LaneId, lane: &Lane| lane.served - self.clocks[usize::from(id.is_low)];
+        let debt = |id: &LaneId, lane: &Lane| lane.served - self.accounts.clock(id.is_ordinary);
         let idle = self.lanes.iter().filter(|(_, lane)| is_idle(lane));
         let mut debts: Vec<_> = idle.map(|(id, lane)| (debt(id, lane), *id)).collect();
         debts.sort_unstable();

@@ -45,6 +45,8 @@ pub(crate) struct Holdings {
 struct Running {
     holdings: Holdings,
     answer: Option<Ending>,
+    /// Its frontend reports every answer, so if it ends without one, the client has hung up.
+    expects_answer: bool,
     /// How long the backend took to begin an answer whose outcome comes only at its end.
     first_byte: Option<Micros>,
     /// When the backend could begin. `None` while it is the client that is being waited for.
@@ -94,6 +96,12 @@ impl Ticket {
         for feedback in &mut running.holdings.feedback {
             feedback.report(sample, now);
         }
+    }
+
+    /// Its frontend will call [`answered`](Self::answered) unless the client hangs up first.
+    #[cfg(feature = "tower")]
+    pub(crate) fn expect_answer(&self) {
+        self.running.lock().expects_answer = true;
     }
 
     /// As [`answered`](Self::answered), for a response that may yet turn out to be an error.
@@ -189,10 +197,13 @@ impl Ticket {
                     now,
                 );
             }
+            if running.expects_answer && ending.is_none() {
+                feedback.client_left(sample, now);
+            }
             feedback.complete(sample, now);
         }
         for (share, hold) in running.holdings.shares {
-            share.settle(hold.owed(hold.charge.spec(), ending), now);
+            share.settle(hold.owed(hold.charge.spec(), ending), completed);
         }
         let (node, holds) = (self.node.clone(), running.holdings.holds);
         Uncancellable::new(self.node.clone(), async move {
@@ -207,7 +218,9 @@ impl Ticket {
     fn lapse(&self, now: Micros) {
         let holdings = &mut self.running.lock().holdings;
         holdings.gauges.clear();
-        holdings.shares.clear();
+        for (share, _) in holdings.shares.extract_if(.., |(share, _)| share.is_for_permits()) {
+            share.settle(0, now);
+        }
         for feedback in &mut holdings.feedback {
             feedback.stop_counting(NO_SAMPLE, now);
         }

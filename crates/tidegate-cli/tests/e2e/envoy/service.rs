@@ -228,3 +228,16 @@ async fn a_call_is_answered_before_its_deadline_on_redis_that_is_silent() {
     eventually("the refused call's charge to come back", is_whole).await;
     assert_eq!(envoy.ask("own=1").await, "ok: ok 7");
 }
+
+#[tokio::test]
+async fn a_tenant_goes_ahead_of_a_flood_on_a_fair_rate() {
+    let policy = "limits: [{name: l, rate: 2/s, burst: 1, fair_by: tenant, max_wait: 1m}]";
+    let server = Server::serving(policy, "").await;
+    let envoy = Envoy::of(&server).await;
+    let send = |envoy: Envoy, tenant| tokio::spawn(async move { envoy.ask(tenant).await });
+    let flood = [(); 60].map(|()| send(envoy.clone(), "tenant=a"));
+    let answered = || flood.iter().filter(|one| one.is_finished()).count();
+    crate::support::eventually("the flood's third turn", async || answered() >= 3).await;
+    let answer = send(envoy.clone(), "tenant=b").await.unwrap();
+    assert!(answer.to_lowercase().starts_with("ok") && answered() < 30, "{answer}");
+}

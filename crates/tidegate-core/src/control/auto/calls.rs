@@ -30,6 +30,8 @@ pub(super) struct Cohort {
     running: u64,
     is_full: bool,
     is_reported: bool,
+    /// The [`Calls::surplus`] when it began.
+    surplus: i64,
     /// The figures below are of the calls that have ended, and that say something about the backend.
     samples: u64,
     failed: u64,
@@ -57,6 +59,8 @@ pub(super) struct Calls {
     /// Those with calls in flight, and the one that is filling. Oldest first.
     cohorts: VecDeque<Cohort>,
     next_serial: u64,
+    /// How many more calls have succeeded than have timed out.
+    surplus: i64,
     working: u64,
     streams: u64,
     /// Every call in flight with a lower serial number is a stream.
@@ -77,6 +81,10 @@ impl Calls {
         self.working + self.streams
     }
 
+    pub(super) fn have_mostly_failed_since(&self, cohort: &Cohort) -> bool {
+        self.surplus < cohort.surplus
+    }
+
     pub(super) fn is_stream(&self, call: Call) -> bool {
         call.serial < self.streams_before
     }
@@ -90,6 +98,7 @@ impl Calls {
                 first: call.serial,
                 began: now,
                 quickest: f64::MAX,
+                surplus: self.surplus,
                 ..Cohort::default()
             });
         }
@@ -105,6 +114,7 @@ impl Calls {
 
     /// `sample` is the call's latency, and whether it succeeded. Returns its cohort, once, when half of that has ended.
     pub(super) fn end(&mut self, call: Call, sample: Option<(f64, bool)>) -> Option<Cohort> {
+        self.surplus += sample.map_or(0, |(_, is_success)| if is_success { 1 } else { -1 });
         if self.is_stream(call) {
             self.streams = self.streams.saturating_sub(1);
             return None;

@@ -4,13 +4,13 @@
 //! |---|---|---|
 //! | `Watching` | None | `detector` finds that requests queue at the backend, or they time out |
 //! | `Searching` | What `search` finds | Nobody has been refused for a while, or latency turns out not to depend on the limit |
-//! | `Failing` | One trial call at a time | A few calls in a row succeed |
+//! | `Failing` | One trial call at a time | A few calls in a row succeed, or nobody has been refused for a while |
 
 mod calls;
 mod detector;
 mod search;
 
-use super::Sample;
+use super::{Sample, WHOLE};
 use crate::{Micros, SECOND};
 pub use calls::Call;
 use calls::{Calls, Cohort};
@@ -25,8 +25,12 @@ const SHORTEST_STREAM: f64 = 100_000.0;
 /// What was taken for a stream and ends sooner than this was a slow call, and its latency counts.
 const LONGEST_CALL: f64 = 10.0 * SECOND as f64;
 const REMEMBER_SLOWEST: Micros = 60 * SECOND;
-/// So many successes in a row end `Failing`, and each makes room for as many more calls.
+/// So many successes in a row end `Failing`.
 const SUCCESSES_TO_HEAL: u64 = 3;
+/// How many calls are let through at first, once a backend that was failing has answered one.
+const FIRST_CALLS: u64 = 3;
+/// A limit is lifted once it has held nobody back for this long, and for ten times the latency.
+const LIFT_AFTER: f64 = 10.0 * SECOND as f64;
 /// A backend that has answered nothing for this many times its usual latency has stalled.
 const STALL: f64 = 10.0;
 
@@ -54,8 +58,8 @@ enum State {
 }
 
 impl State {
-    fn failing(is_relapse: bool) -> Self {
-        Self::Failing(Failing { limit: 1, successes: 0, since: 0, is_relapse })
+    fn failing(is_relapse: bool, now: Micros) -> Self {
+        Self::Failing(Failing { limit: 1, successes: 0, since: 0, last_needed: now, is_relapse })
     }
 }
 
@@ -71,6 +75,8 @@ struct Failing {
     /// How many calls in a row have succeeded, and when the last of them began.
     successes: u64,
     since: Micros,
+    /// When it began, or last held a request back.
+    last_needed: Micros,
     /// Lifting the limit brought the timeouts straight back, so next time it is raised in steps.
     is_relapse: bool,
 }
@@ -85,18 +91,22 @@ impl AutoLimit {
         self.found().map_or(max, |found| found.max(min).min(max))
     }
 
-    /// How many calls may be in flight with the next one. It is the limit in force, unless a trial call is due: calls
-    /// that hang would otherwise keep the controller from seeing that the backend is well again.
-    pub fn limit(&mut self, min: u64, max: u64, now: Micros) -> u64 {
+    /// How many calls may be in flight with the next one, for which a `reserved` share in millionths is kept for others.
+    /// When a trial call is due there is room for one more, since calls that hang would otherwise keep the controller
+    /// from seeing that the backend is well again.
+    pub fn limit(&mut self, min: u64, max: u64, reserved: u64, now: Micros) -> u64 {
         let in_force = self.in_force(min, max, now);
-        if self.is_trial_due(now) {
-            in_force.max(self.calls.in_flight() + 1).min(max)
-        } else {
-            in_force
+        let for_calls = in_force.saturating_sub(self.calls.streams());
+        if reserved >= WHOLE {
+            return 0;
         }
+        let kept =
+            for_calls.saturating_mul(reserved).div_ceil(WHOLE).min(for_calls.saturating_sub(1));
+        let for_trial = if self.is_trial_due(now) { self.calls.in_flight() + 1 } else { 0 };
+        (in_force - kept).max(for_trial).min(max)
     }
 
-    /// What it has found, streams included. `None` while it limits nothing.
+    /// What it has found, streams included, before the policy's bounds. `None` while it limits nothing.
     pub fn found(&self) -> Option<u64> {
         let found = match &self.state {
             State::Watching(_) => return None,
@@ -117,17 +127,22 @@ impl AutoLimit {
 
     fn is_trial_due(&self, now: Micros) -> bool {
         let between_trials = (2.0 * self.usual_latency()).max(SECOND as f64) as Micros;
-        now >= self.last_news.saturating_add(between_trials)
-            && self.found().is_some_and(|limit| self.calls.in_flight() >= limit)
+        now >= self.last_news.saturating_add(between_trials) && self.found().is_some()
     }
 
     /// Makes the changes that need no call to end.
     fn follow_time(&mut self, now: Micros) {
+        if let State::Failing(failing) = &self.state
+            && now.saturating_sub(failing.last_needed) as f64
+                > LIFT_AFTER.max(10.0 * self.usual_latency())
+        {
+            self.state = State::default();
+        }
         let State::Searching(search) = &self.state else { return };
         let silence = now.saturating_sub(self.last_progress) as f64;
         let longest_silence = (STALL * search.longest_latency()).max(SECOND as f64);
         if self.calls.working() > 0 && silence > longest_silence && search.is_holding_back() {
-            self.state = State::failing(false);
+            self.state = State::failing(false, now);
         } else if search.is_unneeded(now) {
             self.state = State::Watching(Detector::from_base(search.base()));
         }
@@ -148,8 +163,10 @@ impl AutoLimit {
 
     /// A request was refused or queued by this limit.
     pub fn turn_away(&mut self, now: Micros) {
-        if let State::Searching(search) = &mut self.state {
-            search.turn_away(now);
+        match &mut self.state {
+            State::Watching(_) => {}
+            State::Searching(search) => search.turn_away(now),
+            State::Failing(failing) => failing.last_needed = now,
         }
     }
 
@@ -158,11 +175,12 @@ impl AutoLimit {
         self.calls.in_flight() == 0 && now >= self.last_progress.saturating_add(quiet)
     }
 
-    /// An admitted request has ended.
+    /// An admitted request has ended. Report a client that gave up waiting as a failure.
     pub fn end(&mut self, call: Call, sample: Sample, now: Micros) {
         let (latency, is_success) = (sample.latency.max(1) as f64, sample.failed == Some(false));
-        // An error or a hang-up that comes quickly would pass for a fast backend.
-        let is_telling = is_success || latency >= self.usual_latency().max(SHORTEST_TIMEOUT);
+        // An error that comes quickly would pass for a fast backend.
+        let is_telling = is_success
+            || sample.failed.is_some() && latency >= self.usual_latency().max(SHORTEST_TIMEOUT);
         let was_stream = self.calls.is_stream(call);
         let cohort = self.calls.end(call, is_telling.then_some((latency, is_success)));
         if was_stream && latency >= LONGEST_CALL.max(3.0 * STREAM * self.usual_latency()) {
@@ -197,14 +215,14 @@ impl AutoLimit {
                     Some(Finding::NoQueue) => {
                         self.state = State::Watching(Detector::from_base(search.base()))
                     }
-                    Some(Finding::Timeouts) => self.state = State::failing(false),
+                    Some(Finding::Timeouts) => self.state = State::failing(false, now),
                     None => {}
                 }
             }
             State::Failing(failing) if is_success => {
                 failing.successes += 1;
                 failing.since = call.began;
-                failing.limit = self.calls.working() + SUCCESSES_TO_HEAL;
+                failing.limit = self.calls.working() + FIRST_CALLS;
                 if failing.successes >= SUCCESSES_TO_HEAL {
                     let is_relapse = failing.is_relapse;
                     self.heal(is_relapse, now);
@@ -218,8 +236,8 @@ impl AutoLimit {
     }
 
     fn set_aside_streams(&mut self, ended: Call, latency: f64, now: Micros) {
-        // Whatever kept the limit full until a trial was due, and is still running after it, is no ordinary call.
         let mut lead = (STREAM * latency.max(self.usual_latency())).max(SHORTEST_STREAM);
+        // A trial follows a long silence, so any earlier call that is still running is a stream or has hung.
         if ended.is_trial {
             lead = 0.0;
         }
@@ -235,12 +253,12 @@ impl AutoLimit {
     fn watch(&mut self, cohort: Cohort, now: Micros) {
         let State::Watching(detector) = &mut self.state else { return };
         if cohort.has_timed_out() {
-            // Calls from before the backend healed may still be timing out.
-            if Some(cohort.began) > self.healed {
+            // Calls from before the backend healed may still be timing out, and one client's may fail among others' that succeed.
+            if Some(cohort.began) > self.healed && self.calls.have_mostly_failed_since(&cohort) {
                 let is_relapse = self
                     .healed
                     .is_some_and(|at| ((cohort.began - at) as f64) < 2.0 * cohort.mean());
-                self.state = State::failing(is_relapse);
+                self.state = State::failing(is_relapse, now);
             }
             return;
         }
@@ -253,7 +271,7 @@ impl AutoLimit {
     fn heal(&mut self, is_relapse: bool, now: Micros) {
         self.healed = Some(now);
         self.state = if is_relapse {
-            State::Searching(Box::new(Search::from_below(SUCCESSES_TO_HEAL, now)))
+            State::Searching(Box::new(Search::from_below(FIRST_CALLS, now)))
         } else {
             State::Watching(Detector::default())
         };

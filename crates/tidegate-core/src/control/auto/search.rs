@@ -9,7 +9,7 @@
 //! from one that is queueing, where a gradient alone would shrink the limit to nothing.
 
 use super::{
-    STREAM,
+    LIFT_AFTER, STREAM,
     detector::{Level, Queueing},
 };
 use crate::{Micros, SECOND};
@@ -24,8 +24,6 @@ const PROBE: f64 = 0.6;
 const ROUNDS_BETWEEN_PROBES: u32 = 20;
 const MIN_BETWEEN_PROBES: Micros = 5 * SECOND;
 const SHORTEST_ROUND: f64 = 50_000.0;
-/// The limit is lifted once it has held nobody back for this long, and for ten times the latency.
-const LIFT_AFTER: f64 = 10.0 * SECOND as f64;
 
 /// Why the search cannot go on.
 pub(super) enum Finding {
@@ -51,8 +49,15 @@ pub(super) struct Search {
     probe: Option<Probe>,
     /// When the last probe ended, and the rounds since. `None` if one is due.
     probed: Option<(Micros, u32)>,
-    /// In a run of cuts: what those after the first amount to, and how things stood before it.
-    cuts: Option<(f64, Probe)>,
+    cuts: Option<Cuts>,
+}
+
+/// Rounds in a row that have each lowered the limit.
+#[derive(Clone, Copy, Debug)]
+struct Cuts {
+    /// What the limit has been multiplied by since the first.
+    factor: f64,
+    before: Probe,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -258,7 +263,10 @@ impl Search {
         let mut probe = Probe { throughput, before: level, previous: Some(level) };
         let earlier = self.cuts.take();
         if self.round.turned_away && ratio < 1.0 {
-            self.cuts = Some(earlier.map_or((1.0, probe), |(cuts, first)| (cuts * ratio, first)));
+            self.cuts = Some(earlier.map_or(Cuts { factor: 1.0, before: probe }, |cuts| Cuts {
+                factor: cuts.factor * ratio,
+                ..cuts
+            }));
         }
 
         if latency < UNQUEUED * base.mean {
@@ -273,14 +281,15 @@ impl Search {
         let is_due = self.probed.is_none_or(|(at, rounds)| {
             rounds >= ROUNDS_BETWEEN_PROBES && now >= at + MIN_BETWEEN_PROBES
         });
-        let cuts_do_not_help = self.cuts.is_some_and(|(cuts, _)| cuts < 0.85);
+        let cuts_do_not_help = self.cuts.is_some_and(|cuts| cuts.factor < 0.85);
         // Half of a limit that is somewhat too high would still be past the knee, so cut first.
-        if is_due && ratio > 0.8 || cuts_do_not_help || ratio < 0.4 {
-            if let Some((_, first)) = self.cuts {
+        let (is_near_target, is_far_over) = (ratio > 0.8, ratio < 0.4);
+        if is_due && is_near_target || cuts_do_not_help || is_far_over {
+            if let Some(Cuts { before: first, .. }) = self.cuts {
                 (probe.throughput, probe.before) = (first.throughput.max(throughput), first.before);
             }
             self.probe = Some(probe);
-            return (self.limit * if ratio > 0.8 { PROBE } else { 0.5 }).floor();
+            return (self.limit * if is_near_target { PROBE } else { 0.5 }).floor();
         }
         // With one, the backend would stand idle between requests.
         (self.limit * ratio).max(2.0)

@@ -22,6 +22,7 @@ struct Held {
 
 impl InFlight {
     pub(super) fn new(ticket: Ticket) -> Self {
+        ticket.expect_answer();
         let ticket = Arc::new(ticket);
         let renewing = ticket.hold().and(Handle::try_current().ok()).map(|runtime| {
             let (stop, stopped) = oneshot::channel();

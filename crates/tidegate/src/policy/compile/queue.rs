@@ -11,7 +11,7 @@ use crate::{
     document::Problem,
     policy::{
         attributes::Read,
-        limit::{Kind, Queue, Tier},
+        limit::{Kind, QueueSettings, Tier},
         spec::{LimitSpec, OverrideSpec},
     },
 };
@@ -45,7 +45,7 @@ pub(super) fn queue(
     spec: &LimitSpec,
     kind: Kind,
     tiers: &[Tier],
-) -> Result<Option<Queue>, Problem> {
+) -> Result<Option<QueueSettings>, Problem> {
     if spec.fair_by.is_none() && !matches!(kind, Kind::Concurrency(_)) {
         return Ok(None);
     }
@@ -53,10 +53,16 @@ pub(super) fn queue(
     let size = optional(&spec.queue, |queue| number(queue, least, MAX_COUNT))?;
     let max_wait = optional(&spec.max_wait, time)?;
     let is_implied = size.is_none() && max_wait.is_none();
-    let queue = Queue { size, max_wait: max_wait.unwrap_or(DEFAULT_MAX_WAIT), is_implied };
+    let queue = QueueSettings { size, max_wait: max_wait.unwrap_or(DEFAULT_MAX_WAIT), is_implied };
     let Some(fair_by) = &spec.fair_by else { return Ok((!is_implied).then_some(queue)) };
 
     let problem = |what: &str, fix: &str| Err(Problem::new(fair_by.span.clone(), what).fix(fix));
+    if spec.ban.is_some() {
+        return problem(
+            "tenants share a counter, so one tenant's flood would get them all banned",
+            "put `ban` on a limit that is keyed on the tenant",
+        );
+    }
     match (kind, tiers.first()) {
         (Kind::Concurrency(_), _) => Ok(Some(queue)),
         (Kind::Rate, Some(Tier { quota, rule })) if !spec.is_unlimited() => {

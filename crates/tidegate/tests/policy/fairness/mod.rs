@@ -139,6 +139,30 @@ fn a_token_that_is_due_after_the_longest_wait_is_not_waited_for() {
 }
 
 #[test]
+fn a_request_that_cannot_be_given_room_pushes_nobody_out() {
+    let (engine, _) =
+        engine("limits: [{name: l, concurrency: 50, cost: size, fair_by: tenant, queue: 100}]");
+    let sized = |tenant, size| of(tenant).with("size", size);
+    let _running = engine.check(&sized("a", "50")).unwrap();
+    let mut waiting = Waiting::default();
+    waiting.add(&engine, "a", 60);
+    waiting.add(&engine, "b", 40);
+    assert!(!engine.peek(&sized("c", "50")).unwrap().wait().would_queue());
+    assert_eq!(engine.check(&sized("c", "50")).unwrap().status(), 503);
+    assert!(waiting.take_decided().is_none());
+}
+
+#[test]
+fn auto_takes_a_request_that_is_never_reported_for_no_timeout() {
+    let (engine, clock) = engine("limits: [{name: l, concurrency: auto}]");
+    for _ in 0..5 {
+        let running = [(); 30].map(|()| engine.check(&Request::new()).unwrap());
+        assert!(running.iter().all(Decision::is_allowed));
+        clock.advance(Duration::from_millis(200));
+    }
+}
+
+#[test]
 fn explain_names_the_tenant_and_its_weight() {
     let (engine, _) = engine(
         "limits: [{name: l, concurrency: 5, fair_by: tenant, overrides: [{match: {tenant: b}, weight: 0.5}]}]",

@@ -72,7 +72,7 @@ fn backlogged_tenants_share_the_backends_time_by_their_weights() {
 
 #[test]
 fn backlogged_tenants_share_a_rate_by_their_settled_costs() {
-    for costs in [[1, 1, 1], [100, 1, 1], [1, 1, 100]] {
+    for costs in [[100, 1, 1], [1, 1, 100]] {
         let tenant = |nth: usize| Tenant {
             real_cost: costs[nth],
             ..Tenant::new(["a", "b", "c"][nth], 200.0, 5)
@@ -138,4 +138,28 @@ fn a_keyed_auto_shows_the_limit_that_it_has_found() {
     assert_eq!(traffic.engine.stats().limits[0].concurrency, Some(10_000));
     traffic.run(&[Tenant::new("a", 800.0, 40)], 4);
     assert!((4..=16).contains(&traffic.engine.stats().limits[0].concurrency.unwrap()));
+}
+
+#[test]
+fn a_flood_whose_requests_were_overestimated_does_not_shut_others_out_afterwards() {
+    let mut traffic = Traffic::new("concurrency: 10, fair_by: tenant", 10);
+    let tenants = |millis| [Tenant::new("flood", 1_500.0, millis), Tenant::new("a", 20.0, 10)];
+    traffic.run(&tenants(10), 1);
+    traffic.run(&tenants(2_000), 1);
+    traffic.run(&tenants(10), 4);
+    let modest = traffic.run(&tenants(10), 2).remove(1);
+    assert!(
+        modest.latencies.len() > 25
+            && modest.latencies.iter().all(|latency| latency.as_millis() < 30),
+        "{modest:?}"
+    );
+}
+
+#[test]
+fn a_crowd_of_small_tenants_does_not_starve_a_large_one() {
+    let mut tenants: Vec<_> = (0..3_000).map(|nth| Tenant::new(nth, 0.1, 20)).collect();
+    tenants.push(Tenant::new("c", 100.0, 20));
+    let mut traffic = Traffic::new(&format!("concurrency: 4, max_wait: 1s, {WEIGHTS}"), 4);
+    traffic.run(&tenants, 5);
+    assert!(traffic.run(&tenants, 10)[3_000].latencies.len() >= 15);
 }

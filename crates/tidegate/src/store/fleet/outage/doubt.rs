@@ -122,9 +122,8 @@ impl Doubts {
     }
 
     /// The node is stopping, and its successor gets its debts without these doubts. So the guess about the calls whose
-    /// connection has closed is made now.
+    /// connection had closed before is made now.
     pub(in crate::store::fleet) fn guess_now(&self, outage: &Outage, now: Micros) {
-        self.resolve(outage, |_| None, now);
         let mut doubts = self.0.lock();
         for doubt in doubts.iter_mut().filter(|doubt| doubt.is_hopeless && doubt.forgiven.is_none())
         {
