@@ -119,7 +119,8 @@ impl Admission<'_> {
                 charged.in_doubt.contains(&nth) && !entry.charge.binding.holds_permits();
             let Some(answer) = &mut entry.answer else { continue };
             let limit = &entry.charge.binding.limit;
-            if entry.is_behind && answer.outcome.fits() {
+            entry.lacks_only_its_turn = entry.is_behind && answer.outcome.fits();
+            if entry.lacks_only_its_turn {
                 answer.outcome = answer.outcome.with_wait(limit.spec.hold().max(SECOND), true);
             }
             if !answer.outcome.fits() {

@@ -31,6 +31,8 @@ pub(crate) struct Entry {
     pub(super) is_set_aside: bool,
     /// Other requests are ahead of this one in its queue.
     pub(super) is_behind: bool,
+    /// The counter has room for it, which has to go to those.
+    pub(super) lacks_only_its_turn: bool,
     pub(super) has_queued: bool,
     /// A call to charge it in the fleet failed, and may have run. Another try there could charge it twice.
     pub(super) is_offline: bool,
@@ -54,6 +56,7 @@ impl Entry {
             is_held: false,
             is_set_aside: false,
             is_behind: false,
+            lacks_only_its_turn: false,
             has_queued: false,
             is_offline: false,
         })

@@ -181,7 +181,7 @@ impl<'q> Admission<'q> {
             (State::Closing(task), event) => self.on_task_done(task, event, now),
             (_, Event::Charged(charged)) => self.on_charged(&charged, now),
             (_, Event::CallerLeft) => self.close(End::Cancelled, now),
-            (_, Event::PushedOut) => self.close(End::Refused, now),
+            (_, Event::PushedOut) => self.on_pushed_out(now),
             // What is left is the start, and the end of a wait.
             (State::AwaitingTurn, _) => self.on_turn(now),
             (State::Charging | State::Queued, _) => self.charge(Queues::Respect, now),

@@ -104,6 +104,15 @@ impl Admission<'_> {
         Command::Wait { retry_at, deadline }
     }
 
+    pub(super) fn on_pushed_out(&mut self, now: Micros) -> Command {
+        if self.entries.iter().any(Entry::refuses) {
+            return self.close(End::Refused, now);
+        }
+        // Meanwhile the limit that it waited for has been removed, or put in shadow.
+        self.waiter = None;
+        self.charge(Queues::Respect, now)
+    }
+
     /// `None` if what this entry lacks cannot be waited for, or not any longer.
     fn lack(&self, at: usize, now: Micros) -> Option<Lack> {
         let entry = &self.entries[at];
@@ -126,7 +135,7 @@ impl Admission<'_> {
         let (deadline, retry_at) =
             (gives_up.min(self.permits_since + queue.max_wait), now.saturating_add(wait));
         // A permit may come free at any moment, but a token comes no sooner than it is due.
-        let may_come = claim.is_for_permits || entry.is_behind || retry_at <= deadline;
+        let may_come = claim.is_for_permits || entry.lacks_only_its_turn || retry_at <= deadline;
         let room = match queue.size {
             Some(size) => Room::Cost(size),
             None if queue.is_implied => Room::Short,

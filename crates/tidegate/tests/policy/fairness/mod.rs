@@ -163,6 +163,20 @@ fn auto_takes_a_request_that_is_never_reported_for_no_timeout() {
 }
 
 #[test]
+fn a_waiter_that_is_pushed_out_of_a_limit_that_has_gone_is_charged_to_the_rest() {
+    let quota = "{name: quota, rate: 100/day}";
+    let (engine, _) = engine(&format!(
+        "limits: [{{name: l, concurrency: 1, fair_by: tenant, queue: 2}}, {quota}]"
+    ));
+    let (_running, mut waiting) = (engine.check(&of("a")).unwrap(), Waiting::default());
+    waiting.add(&engine, "a", 2);
+    waiting.add(&engine, "b", 1);
+    engine.reload(format!("limits: [{quota}]").parse().unwrap()).unwrap();
+    assert!((0..3).all(|_| waiting.take_decided().unwrap().1.is_allowed()));
+    assert_eq!(engine.check(&Request::new()).unwrap().remaining(), Some(95));
+}
+
+#[test]
 fn explain_names_the_tenant_and_its_weight() {
     let (engine, _) = engine(
         "limits: [{name: l, concurrency: 5, fair_by: tenant, overrides: [{match: {tenant: b}, weight: 0.5}]}]",
