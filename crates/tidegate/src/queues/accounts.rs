@@ -52,6 +52,7 @@ pub(super) struct Accounts {
     cost: Usual,
     /// In microseconds. A rate has none.
     hold: Usual,
+    hold_squared: Usual,
 }
 
 impl Accounts {
@@ -59,8 +60,10 @@ impl Accounts {
         self.clocks[usize::from(is_ordinary)]
     }
 
+    /// How long the permits that are out at any moment are held for. Long requests weigh more in this than in the
+    /// mean, since they have the permits for more of the time.
     pub(super) fn usual_hold(&self) -> Micros {
-        self.hold.get() as Micros
+        (self.hold_squared.get() / self.hold.get()).max(self.hold.get()) as Micros
     }
 
     /// The least that a tenant counts as having had when it comes back.
@@ -101,6 +104,7 @@ impl Accounts {
         if claim.is_for_permits {
             let held = self.hold.cap(cost);
             self.hold.add(held);
+            self.hold_squared.add(held * held);
             cost = held * claim.cost as f64;
         }
         self.cost.add(cost);

@@ -4,9 +4,11 @@
 //! when it ends. A tenant that comes back is lifted to where the others have got to, so idleness earns nothing.
 //! Without `fair_by` everyone is one tenant, and the queue is first come first served.
 
-use std::{collections::BTreeSet, task::Waker};
+use std::{
+    collections::{BTreeSet, HashMap},
+    task::Waker,
+};
 
-use foldhash::HashMap;
 use tidegate_core::{Micros, SECOND};
 
 use super::{
@@ -85,6 +87,7 @@ pub(super) struct Queue {
     accounts: Accounts,
     /// For a fair queue that is worth keeping while it is empty, when it last had a waiter.
     last_contended: Option<Micros>,
+    last_served: Micros,
     lanes_after_sweep: usize,
 }
 
@@ -213,10 +216,12 @@ impl Queue {
         self.sweep();
         let (target, served, has_room) =
             (self.target(), self.served(claim), self.has_room(claim, room));
+        // While nobody is served, a long wait does not show that a tenant wants more than its share.
+        let counts_stale = room == Room::Short && now.saturating_sub(self.last_served) <= target;
         self.change(claim.lane(), |lane| {
             (lane.served, lane.weight) = (served, claim.weight());
             // A short queue counts a stale waiter as lost already.
-            if !has_room || room == Room::Short && lane.stale(target, now).is_some() {
+            if !has_room || counts_stale && lane.stale(target, now).is_some() {
                 lane.overload.note_loss(target, now);
             }
             // Only an arrival pushes the stale out, so the queue that a burst leaves is served to its end.
@@ -303,6 +308,7 @@ impl Queue {
         }
         self.forget_if_idle(now);
         self.sweep();
+        self.last_served = now;
         let served = self.served(claim);
         let cost = self.accounts.start(
             claim,

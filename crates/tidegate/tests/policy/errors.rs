@@ -79,6 +79,7 @@ fn mistakes_in_a_limit() {
         ("rate: 9/s, algorithm: leaky_bucket, fair_by: ^user", "`burst: 1`"),
         ("rate: 9/s, quota_mode: true, fair_by: ^user", "does not go with"),
         ("rate: 9/s, ban: {after: 1, within: 1s, for: 1s}, fair_by: ^user", "all banned"),
+        ("rate: 6/min, fair_by: ^user", "raise `max_wait`"),
         ("breaker: {}, fair_by: ^user", "has neither"),
         ("breaker: {errors: ^50}", "such as `20%`"),
         ("breaker: {}, queue: ^5", "does not apply to a breaker"),

@@ -81,6 +81,13 @@ pub(super) fn queue(
                     "a flood would use up this window long before others could wait for the next",
                     "write `algorithm: token_bucket`",
                 )
+            } else if (1..quota.rate.period().div_ceil(queue.max_wait))
+                .contains(&quota.rate.count())
+            {
+                problem(
+                    "tokens come further apart than a request may wait, so tenants cannot take turns",
+                    "raise `max_wait`, or give each tenant a limit of its own",
+                )
             } else {
                 Ok(Some(queue))
             }

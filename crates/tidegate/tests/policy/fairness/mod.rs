@@ -132,7 +132,7 @@ fn two_fair_limits_that_rank_tenants_oppositely_serve_everyone() {
 
 #[test]
 fn a_token_that_is_due_after_the_longest_wait_is_not_waited_for() {
-    let (engine, _) = engine("limits: [{name: l, rate: 1/min, fair_by: tenant}]");
+    let (engine, _) = engine("limits: [{name: l, rate: 60/min, cost: 60, fair_by: tenant}]");
     assert!(engine.check(&of("a")).unwrap().is_allowed());
     let refusal = engine.submit(&of("b")).unwrap().wait_unless_queued().unwrap();
     assert_eq!(refusal.retry_after(), Some(Duration::from_secs(60)));

@@ -64,7 +64,7 @@ fn tenants_under_their_share_do_not_feel_a_flood() {
 fn backlogged_tenants_share_the_backends_time_by_their_weights() {
     for [a, b, c] in [[1_000, 10, 10], [10, 10, 1_000]] {
         let tenants = [("a", a), ("b", b), ("c", c)]
-            .map(|(name, millis)| Tenant::new(name, 5_000.0 / millis as f64, millis));
+            .map(|(name, millis)| Tenant::new(name, 8_000.0 / millis as f64, millis));
         let mut traffic = Traffic::new(&format!("concurrency: 7, {WEIGHTS}"), 7);
         assert_shares(work(&traffic.run(&tenants, 40)), &[1.0, 2.0, 4.0]);
     }
@@ -162,4 +162,22 @@ fn a_crowd_of_small_tenants_does_not_starve_a_large_one() {
     let mut traffic = Traffic::new(&format!("concurrency: 4, max_wait: 1s, {WEIGHTS}"), 4);
     traffic.run(&tenants, 5);
     assert!(traffic.run(&tenants, 10)[3_000].latencies.len() >= 15);
+}
+
+#[test]
+fn a_modest_tenant_is_not_refused_while_it_waits_for_long_requests_to_end() {
+    for rate in [4.0, 10.0] {
+        let mut traffic = Traffic::new("concurrency: 4, fair_by: tenant", 4);
+        let served =
+            traffic.run(&[Tenant::new("a", rate, 100), Tenant::new("slow", 10.0, 2_000)], 120);
+        assert_eq!(served[0].lost, 0, "{rate}");
+    }
+}
+
+#[test]
+fn a_modest_tenant_is_not_refused_while_the_start_of_a_flood_drains() {
+    let mut traffic = Traffic::new("concurrency: auto, fair_by: tenant", 4);
+    let tenants = |flood| [Tenant::new("a", 3.0, 200), Tenant::new("flood", flood, 200)];
+    traffic.run(&tenants(0.01), 10);
+    assert_eq!(traffic.run(&tenants(60.0), 20)[0].lost, 0);
 }
