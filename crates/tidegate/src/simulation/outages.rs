@@ -316,3 +316,17 @@ fn a_flood_on_a_short_bucket_gains_nothing_from_an_outage() {
     }
     assert!((970..=1_000).contains(&admitted), "{admitted}, where a healthy store admits 990");
 }
+
+#[test]
+fn a_counter_that_moves_twice_with_nothing_lost_gains_nothing() {
+    let scene = Scene::new("rate: 100k/month");
+    let move_counter = || scene.server.lock().data.server.0 += 1;
+    scene.admits(0, 10);
+    move_counter();
+    scene.admits(0, 1);
+    scene.admits(1, 100);
+    scene.wait(1);
+    move_counter();
+    scene.wait(1);
+    assert_eq!(scene.stored(), 111);
+}

@@ -141,7 +141,11 @@ impl Known {
             return None;
         }
         let receipt = self.rule.receipt(state, sighting.time);
-        let loss = Loss { known_at, survived: sighting.used_before, receipt };
+        // The store takes the least that any node saw survive. A reading that shows no loss must not count in that, or
+        // once the slot has moved again, the usage that came after the reading would pass for lost.
+        let shows_loss = sighting.was_absent || sighting.used_before < amount;
+        let survived = if shows_loss { sighting.used_before } else { tidegate_core::MAX_COUNT };
+        let loss = Loss { known_at, survived, receipt };
         Some(Operation {
             counter: self.counter(id),
             amount,
