@@ -129,14 +129,14 @@ pub(crate) fn digest<const N: usize>(bytes: &[u8]) -> [u8; N] {
 pub(crate) struct Parts(pub(crate) SmallVec<[u8; 256]>);
 
 impl Parts {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push(&mut self, part: &[u8]) {
         self.push_number(part.len() as u64);
         self.0.extend_from_slice(part);
     }
 
     /// Seven bits to a byte, low first; the high bit says that more follow.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push_number(&mut self, mut number: u64) {
         while number >= 0x80 {
             self.0.push(number as u8 | 0x80);

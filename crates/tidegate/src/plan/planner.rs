@@ -55,7 +55,12 @@ impl<'a, S: Source> Planner<'a, '_, '_, S> {
         let is_preflight = self.source.is_preflight();
         let keying = if is_preflight { Keying::Preflight } else { Keying::Own };
         for &position in positions {
-            let standing = self.limit(self.snapshot.limit(position), keying);
+            let limit = self.snapshot.limit(position);
+            // The usual request gets a copy of the code in which the compiler knows both arguments.
+            let standing = match (self.views, keying) {
+                (one @ [_], Keying::Own) => self.limit_for_views(limit, one, Keying::Own),
+                _ => self.limit(limit, keying),
+            };
             self.note(position, standing, keying);
         }
         if is_preflight || self.views.iter().any(View::has_rejected_credential) {
@@ -64,7 +69,7 @@ impl<'a, S: Source> Planner<'a, '_, '_, S> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn note(&mut self, limit: u32, standing: Standing, keying: Keying) {
         let is_plain =
             standing.is_charged() || matches!(standing, Standing::NoMatch | Standing::Excepted);
@@ -74,16 +79,26 @@ impl<'a, S: Source> Planner<'a, '_, '_, S> {
     }
 
     /// Adds one limit's charges. Views of the request that differ in their key each add their own.
-    #[inline]
+    #[inline(never)]
     pub(super) fn limit(&mut self, limit: &'a BoundLimit, keying: Keying) -> Standing {
+        self.limit_for_views(limit, self.views, keying)
+    }
+
+    #[inline(always)]
+    fn limit_for_views(
+        &mut self,
+        limit: &'a BoundLimit,
+        views: &[View<'_>],
+        keying: Keying,
+    ) -> Standing {
         let spec = &*limit.state.spec;
         let first_charge = self.plan.charges.len();
         let mut standing = Standing::NoMatch;
-        for view in self.views {
+        for view in views {
             if !self.matches(spec, view, keying) {
                 continue;
             }
-            if matches!(standing, Standing::NoMatch) && spec.except.holds_for_all(self.views) {
+            if matches!(standing, Standing::NoMatch) && spec.except.holds_for_all(views) {
                 return Standing::Excepted;
             }
             let of_view = self.add_charges(limit, view, keying, first_charge);
@@ -101,7 +116,7 @@ impl<'a, S: Source> Planner<'a, '_, '_, S> {
         standing
     }
 
-    #[inline]
+    #[inline(always)]
     fn matches(&self, limit: &Limit, view: &View<'_>, keying: Keying) -> bool {
         limit.selects.is_empty()
             || self.source.only().is_some()
@@ -110,6 +125,7 @@ impl<'a, S: Source> Planner<'a, '_, '_, S> {
     }
 
     /// Replacing works in the caller's favour, so it must hold however the request is read.
+    #[inline(never)]
     fn replaces_others(&self, limit: &BoundLimit, standing: Standing, keying: Keying) -> bool {
         let spec = &limit.state.spec;
         let applies = |view| self.matches(spec, view, keying) && spec.except.find(view).is_none();
@@ -120,7 +136,7 @@ impl<'a, S: Source> Planner<'a, '_, '_, S> {
     }
 
     /// Adds the charges for one view of a request that the limit matches.
-    #[inline]
+    #[inline(always)]
     fn add_charges(
         &mut self,
         limit: &'a BoundLimit,
@@ -137,17 +153,11 @@ impl<'a, S: Source> Planner<'a, '_, '_, S> {
         let in_policy = first_override(spec, view);
         let mut by_override = in_policy;
         let mut allowance = limit.allowance_from_policy(by_override);
-        if has_counter && let Some(controls) = limit.state.controls.of_key(key, self.now) {
-            if let Some(until) = controls.banned_until {
-                return Standing::Banned(until);
-            }
-            if let Some(operators) = limit.allowance_from_operator(&controls) {
-                (allowance, by_override) = (operators, None);
-            }
-            if let Some((is_due, _)) = controls.reset
-                && is_due.load(Relaxed)
-            {
-                self.plan.resets.push((is_due, all_counters(limit, key)));
+        if has_counter && limit.state.controls.may_have_keys(self.now) {
+            match self.apply_controls(limit, key) {
+                Err(standing) => return standing,
+                Ok(Some(operators)) => (allowance, by_override) = (operators, None),
+                Ok(None) => {}
             }
         }
 
@@ -198,6 +208,26 @@ impl<'a, S: Source> Planner<'a, '_, '_, S> {
         Standing::Applies(by_override)
     }
 
+    /// Takes in what operators have done to a key. It gives their override, if any, and fails if they banned it.
+    #[cold]
+    fn apply_controls(
+        &mut self,
+        limit: &'a BoundLimit,
+        key: &[u8],
+    ) -> Result<Option<Allowance<'static>>, Standing> {
+        let Some(controls) = limit.state.controls.of_key(key, self.now) else { return Ok(None) };
+        if let Some(until) = controls.banned_until {
+            return Err(Standing::Banned(until));
+        }
+        let allowance = limit.allowance_from_operator(&controls);
+        if let Some((is_due, _)) = controls.reset
+            && is_due.load(Relaxed)
+        {
+            self.plan.resets.push((is_due, all_counters(limit, key)));
+        }
+        Ok(allowance)
+    }
+
     /// In millionths.
     #[inline(always)]
     fn share_reserved_for_others(&self, limit: &Limit) -> u32 {
@@ -222,7 +252,7 @@ impl<'a, S: Source> Planner<'a, '_, '_, S> {
     }
 
     /// `None` if the attribute that holds it is not a number.
-    #[inline]
+    #[inline(always)]
     fn cost(&self, limit: &Limit, view: &View<'_>) -> Option<u64> {
         match &limit.cost {
             Cost::OfRequest => Some(self.source.cost()),

@@ -102,9 +102,14 @@ impl LimitControls {
         now < self.shadow_until.load(Relaxed)
     }
 
+    /// A quick test that spares most requests the lookup.
     #[inline]
+    pub(crate) fn may_have_keys(&self, now: Micros) -> bool {
+        now < self.keys_until.load(Relaxed)
+    }
+
     pub(crate) fn of_key(&self, key: &[u8], now: Micros) -> Option<KeyControls> {
-        if now >= self.keys_until.load(Relaxed) {
+        if !self.may_have_keys(now) {
             return None;
         }
         self.of_digest(&digest(key), now)

@@ -72,24 +72,35 @@ pub(crate) fn exact(target: &str) -> Cow<'_, str> {
 /// out in one pass.
 #[inline]
 pub(crate) fn as_it_stands(target: &str) -> Option<&str> {
-    const IS_ORDINARY: [bool; 256] = {
-        let (mut table, mut byte) = ([false; 256], 0u8);
+    const SPECIAL: u8 = 1;
+    const SPECIAL_AFTER_SLASH: u8 = 2;
+    /// For each byte, the class that it is in, and the classes that may not follow it.
+    const CLASSES: [(u8, u8); 256] = {
+        let (mut table, mut byte) = ([(SPECIAL, SPECIAL); 256], 0u8);
         while byte < 128 {
-            table[byte as usize] = !matches!(byte, b'A'..=b'Z' | b'%' | b';' | b'\\' | b'?' | b'#');
+            table[byte as usize] = match byte {
+                b'A'..=b'Z' | b'%' | b';' | b'\\' | b'?' | b'#' => (SPECIAL, SPECIAL),
+                b'/' => (SPECIAL_AFTER_SLASH, SPECIAL | SPECIAL_AFTER_SLASH),
+                b'.' => (SPECIAL_AFTER_SLASH, SPECIAL),
+                _ => (0, SPECIAL),
+            };
             byte += 1;
         }
         table
     };
-    let (mut end, mut previous) = (0, 0);
-    for &byte in target.as_bytes() {
-        if !IS_ORDINARY[usize::from(byte)] || previous == b'/' && matches!(byte, b'.' | b'/') {
-            break;
-        }
-        (end, previous) = (end + 1, byte);
-    }
+    let mut barred = SPECIAL;
+    let needs_work = |byte: u8| {
+        let (class, barred_next) = CLASSES[usize::from(byte)];
+        class & std::mem::replace(&mut barred, barred_next) != 0
+    };
+    let end = target.bytes().position(needs_work).unwrap_or(target.len());
     let is_whole =
         target.starts_with('/') && matches!(target.as_bytes().get(end), None | Some(b'?' | b'#'));
-    target.get(..end - usize::from(previous == b'/' && end > 1)).filter(|_| is_whole)
+    if !is_whole {
+        return None;
+    }
+    let path = target.get(..end)?;
+    if end > 1 { path.strip_suffix('/').or(Some(path)) } else { Some(path) }
 }
 
 fn already_plain(path: &str) -> Option<&str> {

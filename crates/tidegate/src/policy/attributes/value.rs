@@ -42,19 +42,22 @@ impl<'a> Value<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn write_key(&self, ipv6_prefix: u8, key: &mut Parts) {
         match self {
             Self::Text(text) | Self::Words(text) => key.push(text.as_bytes()),
             Self::Ip(ip) => key::with_address(*ip, ipv6_prefix, |bytes| key.push(bytes)),
-            Self::Members(members) => {
-                // No text is empty, so an empty part marks the start of a list.
-                key.push(&[]);
-                key.push_number(members.len() as u64);
-                members.iter().for_each(|member| key.push(member.as_bytes()));
-            }
+            Self::Members(members) => write_members(members, key),
         }
     }
+}
+
+#[cold]
+fn write_members(members: &[String], key: &mut Parts) {
+    // No text is empty, so an empty part marks the start of a list.
+    key.push(&[]);
+    key.push_number(members.len() as u64);
+    members.iter().for_each(|member| key.push(member.as_bytes()));
 }
 
 impl fmt::Display for Value<'_> {

@@ -10,7 +10,7 @@ use super::{Padded, Shard};
 pub(super) struct Locks<'a> {
     guards: SmallVec<[MutexGuard<'a, Shard>; 4]>,
     /// For each counter, the position of its shard's guard. Empty if that is the counter's own position.
-    positions: SmallVec<[usize; 4]>,
+    positions: Vec<usize>,
 }
 
 impl<'a> Locks<'a> {
@@ -43,7 +43,8 @@ impl<'a> Locks<'a> {
     /// The shard of the `nth` counter.
     #[inline(always)]
     pub(super) fn shard(&mut self, nth: usize, now: Micros) -> &mut Shard {
-        let shard = &mut *self.guards[self.positions.get(nth).copied().unwrap_or(nth)];
+        let position = if self.positions.is_empty() { nth } else { self.positions[nth] };
+        let shard = &mut *self.guards[position];
         shard.now = shard.now.max(now);
         shard
     }

@@ -191,14 +191,12 @@ impl MemoryStore {
         let mut locks = Locks::default();
         locks.take(&self.shards, charges.clone().map(|one| self.shared.shard_of(one.key)));
         let mut all_fit = charge;
-        // A lone counter is charged if it fits, so it need not be asked first.
-        if charges.len() > 1 {
-            for (nth, Charge { key, rule, ask, is_shadow }) in charges.clone().enumerate() {
-                all_fit = all_fit
-                    && (is_shadow || locks.shard(nth, now).fits(&self.shared, key, rule, ask));
-            }
+        // The first counter is charged only if it fits, so it need not be asked beforehand.
+        for (nth, Charge { key, rule, ask, is_shadow }) in charges.clone().enumerate().skip(1) {
+            all_fit =
+                all_fit && (is_shadow || locks.shard(nth, now).fits(&self.shared, key, rule, ask));
         }
-        for (nth, Charge { key, rule, ask, .. }) in charges.enumerate() {
+        for (nth, Charge { key, rule, ask, is_shadow }) in charges.enumerate() {
             let ask = Ask { charge: all_fit, ..ask };
             locks.shard(nth, now).decide(
                 &self.shared,
@@ -206,7 +204,10 @@ impl MemoryStore {
                 rule,
                 ask,
                 #[inline(always)]
-                |outcome| report(nth, outcome),
+                |outcome| {
+                    all_fit &= is_shadow || outcome.fits();
+                    report(nth, outcome)
+                },
             );
         }
     }
