@@ -6,7 +6,7 @@ use tidegate_core::{Adjustment, Adoption, Micros, Rule, State, Terms};
 
 use crate::store::fleet::*;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Counters {
     /// Each with the rule that it was written under.
     values: HashMap<CounterId, (Arc<Rule>, State)>,
@@ -82,7 +82,7 @@ impl Counters {
         match *action {
             Action::Peek => {}
             Action::Clear => {
-                let loss = Loss { known_at: now, survived: 0, receipt: 0 };
+                let loss = Loss { known_at: now, known_on: ServerId(0), survived: 0, receipt: 0 };
                 self.markers.insert(id, Marker { written: now, known: 0, loss });
                 self.values
                     .entry(id)
@@ -155,15 +155,17 @@ impl Counters {
         let (mut new, mut added) = (Marker { written: now, known, loss }, 0);
         if let Some(&old) = self.markers.get(&counter.id).filter(|old| loss.known_at <= old.written)
         {
-            (added, new.written) = (old.added(), old.written);
-            new.loss.survived = loss.survived.min(old.loss.survived);
-            if added > 0 {
-                new.loss.receipt = old.loss.receipt;
-            }
+            added = old.added();
             let was_cleared = old.loss.known_at == loss.known_at && old.known == 0;
-            if was_cleared || (old.loss.known_at, old.known) > (loss.known_at, known) {
-                (new.loss.known_at, new.known) = (old.loss.known_at, old.known);
+            let is_old_later =
+                was_cleared || (old.loss.known_at, old.known) > (loss.known_at, known);
+            let earlier = if is_old_later { std::mem::replace(&mut new, old) } else { old };
+            let has_only_moved = earlier.loss.known_on != new.loss.known_on && earlier.added() == 0;
+            if !has_only_moved {
+                new.loss.survived = new.loss.survived.min(earlier.loss.survived);
             }
+            new.written = old.written;
+            new.loss.receipt = if added > 0 { old.loss.receipt } else { loss.receipt };
         }
         self.markers.insert(counter.id, new);
         let Some(more) = new.added().checked_sub(added) else {

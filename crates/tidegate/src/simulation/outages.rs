@@ -330,3 +330,32 @@ fn a_counter_that_moves_twice_with_nothing_lost_gains_nothing() {
     scene.wait(1);
     assert_eq!(scene.stored(), 111);
 }
+
+#[test]
+fn a_small_loss_is_put_back_though_new_usage_has_made_up_for_it() {
+    let scene = Scene::new("rate: 100k/month");
+    scene.admits(0, 100);
+    let replica = scene.server.lock().data.counters.clone();
+    scene.admits(1, 5);
+    scene.server.lock().data.counters = replica;
+    scene.server.lock().data.server.0 += 1;
+    scene.admits(0, 10);
+    scene.wait(1);
+    assert_eq!(scene.stored(), 115);
+}
+
+#[test]
+fn the_first_answers_of_an_empty_store_may_be_read_in_any_order() {
+    for settings in LONG {
+        let scene = Scene::new(settings);
+        scene.admits(0, 10);
+        scene.nodes[0].1.purge().unwrap();
+        scene.server.lock().is_slow = true;
+        let requests = [(); 3].map(|()| scene.engine(0).submit(&Request::new()).unwrap());
+        while scene.nodes[0].1.deliver(Delivery::Answered) {}
+        scene.server.lock().is_slow = false;
+        assert!(requests.into_iter().rev().all(|request| request.wait().is_allowed()));
+        scene.wait(1);
+        assert_eq!(scene.stored(), 13, "{settings}");
+    }
+}

@@ -96,6 +96,8 @@ impl Action {
 pub(crate) struct Loss {
     /// When the usage was last seen, by the store's clock. Of several nodes' knowledge, the latest counts.
     pub(crate) known_at: Micros,
+    /// The server that it was seen on.
+    pub(crate) known_on: ServerId,
     /// How much of it the store still had.
     pub(crate) survived: u64,
     /// Names the newest charge among it.

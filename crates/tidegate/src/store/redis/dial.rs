@@ -204,7 +204,7 @@ async fn in_time<T>(
 ) -> Result<T, ConnectionError> {
     tokio::time::timeout(DIAL_TIMEOUT, work).await.unwrap_or_else(|_| {
         Err(ConnectionError::passing(
-            "it did not answer; if it is up, does the URL need rediss://, or redis://?",
+            "it did not answer in time. It may be down or frozen, or may expect the other of redis:// and rediss://",
         ))
     })
 }

@@ -228,6 +228,8 @@ impl Link {
             // An answer that comes late still says what was charged. The connection ends when it owes none.
             to.context.runtime.spawn(timeout(AWAIT_LATE_ANSWERS, connection.traffic));
         } else {
+            // Until the next connection is made, nobody knows whether the same server is still there.
+            self.queue.lock().session = None;
             drop(connection);
         }
         // Some may have been answered just before the connection closed.

@@ -132,6 +132,7 @@ fn assert_lua_equals_the_core(flavour: Flavour, cases: u32) {
                         8 if jitter == 0 => Action::Clear,
                         9 if amount < MAX_COUNT / 64 => Action::Restore(Loss {
                             known_at: now - jitter * (period / 4),
+                            known_on: ServerId(amount % 2),
                             survived: jitter,
                             receipt,
                         }),

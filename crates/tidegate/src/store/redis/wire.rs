@@ -75,11 +75,13 @@ pub(super) fn encode<'a>(
                 Action::Withdraw { receipt, turn } => (7, &[*receipt, (*turn).min(MAX_TIME)]),
                 Action::Clear => (8, &[position_of(counter.id.restore_marker()).into()]),
                 Action::Debt { stamp } => (10, &[*stamp]),
-                Action::Restore(Loss { known_at, survived, receipt }) => (
+                Action::Restore(Loss { known_at, known_on, survived, receipt }) => (
                     9,
                     &[
                         position_of(counter.id.restore_marker()).into(),
                         *known_at,
+                        // Lua's numbers hold only 53 bits.
+                        known_on.0 % (1 << 48),
                         *survived,
                         *receipt,
                     ],

@@ -84,6 +84,7 @@ pub(super) struct Known {
 pub(super) struct BeforeFall {
     state: State,
     store_time: Micros,
+    server: ServerId,
     fell_at: Micros,
 }
 
@@ -125,27 +126,25 @@ impl Known {
         if sighting.is_clear || !is_other_server && !sighting.was_absent {
             return None;
         }
-        let (mut state, mut known_at) = (&self.state, self.store_time);
+        let (mut state, mut known_at, mut known_on) = (&self.state, self.store_time, self.server);
         if !is_other_server && known_at >= sighting.time {
             let before = self.before_fall.as_ref()?;
-            if before.store_time >= sighting.time || before.fell_at > sighting.time + LATE_WORD {
+            let is_from_before =
+                before.server != sighting.server || before.store_time < sighting.time;
+            if !is_from_before || before.fell_at > sighting.time + LATE_WORD {
                 return None;
             }
-            (state, known_at) = (&before.state, before.store_time);
+            (state, known_at, known_on) = (&before.state, before.store_time, before.server);
         }
         let amount = self.rule.used(state, sighting.time.max(known_at));
-        if !is_other_server && self.may_have_expired(amount, sighting) {
+        if known_on == sighting.server && self.may_have_expired(amount, sighting) {
             return None;
         }
         if amount == 0 && !(is_other_server && sighting.time < known_at + 10 * KEEP_IDLE) {
             return None;
         }
         let receipt = self.rule.receipt(state, sighting.time);
-        // The store takes the least that any node saw survive. A reading that shows no loss must not count in that, or
-        // once the slot has moved again, the usage that came after the reading would pass for lost.
-        let shows_loss = sighting.was_absent || sighting.used_before < amount;
-        let survived = if shows_loss { sighting.used_before } else { tidegate_core::MAX_COUNT };
-        let loss = Loss { known_at, survived, receipt };
+        let loss = Loss { known_at, known_on, survived: sighting.used_before, receipt };
         Some(Operation {
             counter: self.counter(id),
             amount,
@@ -160,7 +159,8 @@ impl Known {
         if sighting.is_clear {
             self.before_fall = None;
         } else if has_fallen {
-            let before = BeforeFall { state, store_time: self.store_time, fell_at: sighting.time };
+            let (store_time, server) = (self.store_time, self.server);
+            let before = BeforeFall { state, store_time, server, fell_at: sighting.time };
             self.before_fall = Some(Box::new(before));
         }
         (self.store_time, self.asked, self.server) = (sighting.time, asked, sighting.server);

@@ -41,7 +41,7 @@ enum SavedAction {
     Charge { ceiling: u64 },
     Debt { stamp: Micros },
     Refund { receipt: Micros },
-    Restore { known_at: Micros, survived: u64, receipt: Micros },
+    Restore { known_at: Micros, known_on: u64, survived: u64, receipt: Micros },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -97,8 +97,8 @@ impl SavedOperation {
             Action::Refund { receipt } => SavedAction::Refund { receipt },
             // A bucket's turn will have passed by the time that this is read.
             Action::Withdraw { receipt, .. } => SavedAction::Refund { receipt },
-            Action::Restore(Loss { known_at, survived, receipt }) => {
-                SavedAction::Restore { known_at, survived, receipt }
+            Action::Restore(Loss { known_at, known_on, survived, receipt }) => {
+                SavedAction::Restore { known_at, known_on: known_on.0, survived, receipt }
             }
             _ => return None,
         };
@@ -119,9 +119,10 @@ impl SavedOperation {
             SavedAction::Charge { ceiling } => (Action::Force, ceiling),
             SavedAction::Debt { stamp } => (Action::Debt { stamp }, tidegate_core::MAX_COUNT),
             SavedAction::Refund { receipt } => (Action::Refund { receipt }, 0),
-            SavedAction::Restore { known_at, survived, receipt } => {
-                (Action::Restore(Loss { known_at, survived, receipt }), 0)
-            }
+            SavedAction::Restore { known_at, known_on, survived, receipt } => (
+                Action::Restore(Loss { known_at, known_on: ServerId(known_on), survived, receipt }),
+                0,
+            ),
         };
         let operation =
             Operation { counter: self.counter.restore()?, amount: self.amount, keep, action };

@@ -103,9 +103,9 @@ while cursor <= last_byte do
       keep = -keep
       backdate(rule, key, stamp)
     elseif action == RESTORE then
-      local marker, known_at, survived, stamp
-      marker, known_at, survived, stamp, cursor = unpack_from(">I7I7I7I7", decisions, cursor)
-      cost, stamp, values[marker] = restoration(values[marker], cost, known_at, survived, stamp)
+      local marker, known_at, known_on, survived, stamp
+      marker, known_at, known_on, survived, stamp, cursor = unpack_from(">I7I7I7I7I7", decisions, cursor)
+      cost, stamp, values[marker] = restoration(values[marker], cost, known_at, known_on, survived, stamp)
       lives[marker], keep = MARKER_LIFE, -MAX_COUNT
       if cost < 0 then
         cost, receipt = -cost, stamp
