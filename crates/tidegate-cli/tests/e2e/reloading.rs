@@ -82,8 +82,17 @@ async fn a_table_with_only_its_header_is_refused_unless_it_says_that_it_is_empty
 
 #[tokio::test]
 async fn a_table_that_is_replaced_all_the_time_comes_into_force() {
+    assert_comes_into_force_when_written_all_the_time("next").await;
+}
+
+#[tokio::test]
+async fn a_table_that_is_rewritten_in_place_all_the_time_comes_into_force() {
+    assert_comes_into_force_when_written_all_the_time("users.csv").await;
+}
+
+async fn assert_comes_into_force_when_written_all_the_time(first_name: &str) {
     let both = Followers::start().await;
-    let [next, table] = ["next", "users.csv"].map(|name| both.0.folder.path(name));
+    let [next, table] = [first_name, "users.csv"].map(|name| both.0.folder.path(name));
     let (_running, stopped) = std::sync::mpsc::channel::<()>();
     std::thread::spawn(move || {
         let pause = Duration::from_millis(70);

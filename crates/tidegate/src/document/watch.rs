@@ -21,6 +21,10 @@ struct Writers {}
 impl Writers {
     fn follow(&mut self, _: &[PathBuf]) {}
 
+    fn is_working(&self) -> bool {
+        false
+    }
+
     fn unfinished(&mut self) -> Option<&std::path::Path> {
         None
     }
@@ -36,7 +40,8 @@ const POLLS_UNTIL_NOTICE: u32 = 20;
 struct Stamp {
     /// The device, the inode and the time of creation, as a new file often gets the inode of a deleted one.
     file: ([u64; 2], Option<SystemTime>),
-    content: [u64; 3],
+    length: u64,
+    changed: [u64; 2],
 }
 
 #[cfg(unix)]
@@ -44,7 +49,8 @@ fn stamp(file: Metadata) -> Stamp {
     use std::os::unix::fs::MetadataExt;
     Stamp {
         file: ([file.dev(), file.ino()], file.created().ok()),
-        content: [file.len(), file.ctime() as u64, file.ctime_nsec() as u64],
+        length: file.len(),
+        changed: [file.ctime() as u64, file.ctime_nsec() as u64],
     }
 }
 
@@ -52,7 +58,8 @@ fn stamp(file: Metadata) -> Stamp {
 fn stamp(file: Metadata) -> Stamp {
     Stamp {
         file: ([0, 0], file.created().ok()),
-        content: [file.len(), 0, file.modified().map_or(0, crate::clock::unix_micros)],
+        length: file.len(),
+        changed: [0, file.modified().map_or(0, crate::clock::unix_micros)],
     }
 }
 
@@ -61,11 +68,19 @@ fn stamps(files: &[PathBuf]) -> Vec<Option<Stamp>> {
     files.iter().map(|path| path.metadata().ok().map(stamp)).collect()
 }
 
-/// Whether each file is as it was, or another has taken its place.
-fn are_same_or_replaced(before: &[Option<Stamp>], after: &[Option<Stamp>]) -> bool {
+/// Whether each file is as it was, or has changed in a way that `is_harmless`.
+fn are_same_or(
+    before: &[Option<Stamp>],
+    after: &[Option<Stamp>],
+    is_harmless: impl Fn(Stamp, Stamp) -> bool,
+) -> bool {
     before.iter().zip(after).all(|(before, after)| {
-        before == after || before.zip(*after).is_some_and(|(old, new)| old.file != new.file)
+        before == after || before.zip(*after).is_some_and(|(old, new)| is_harmless(old, new))
     })
+}
+
+fn is_replaced(old: Stamp, new: Stamp) -> bool {
+    old.file != new.file
 }
 
 /// Some files, and how they stood when last looked at.
@@ -113,7 +128,7 @@ impl Watch {
     /// Follows the files that were just read, and says whether they were complete. If one was being written
     /// meanwhile, what was read must be dropped, and a change is reported when the writer has finished.
     pub fn confirm_read(&mut self, files: &[PathBuf]) -> bool {
-        let is_undisturbed = are_same_or_replaced(&self.previous, &stamps(&self.files));
+        let is_undisturbed = are_same_or(&self.previous, &stamps(&self.files), is_replaced);
         self.follow(files);
         let is_complete = is_undisturbed && self.writers.unfinished().is_none();
         if !is_complete {
@@ -129,7 +144,7 @@ impl Watch {
     }
 
     /// Reports a change once no writer has the file open and it has stood for a whole poll, so that a file is
-    /// not read half written. A file that is renamed into place is complete, so it need not stand for ever.
+    /// not read half written. One that keeps being renamed into place, or written afresh, need not stand for ever.
     pub fn poll(&mut self) -> Option<Change> {
         if self.polls_until_retry == 1 {
             self.reported = None;
@@ -152,9 +167,14 @@ impl Watch {
             }
             return None;
         }
+        // A file that grows may be being put together by one program after another, each of which closes it.
+        let knows_writers = self.writers.is_working();
+        let is_whole = |old: Stamp, new: Stamp| {
+            is_replaced(old, new) || knows_writers && new.length <= old.length
+        };
         let is_overdue = self.polls_behind >= MAX_POLLS_BEHIND
             && before.len() == self.files.len()
-            && are_same_or_replaced(&before, &self.previous);
+            && are_same_or(&before, &self.previous, is_whole);
         if !has_stood && !is_overdue {
             return None;
         }

@@ -39,6 +39,10 @@ impl Default for Writers {
 }
 
 impl Writers {
+    pub(super) fn is_working(&self) -> bool {
+        self.inotify.is_some()
+    }
+
     /// Watches what these paths lead to now.
     pub(super) fn follow(&mut self, files: &[PathBuf]) {
         let Some(inotify) = &self.inotify else { return };
