@@ -26,6 +26,9 @@ pub(crate) struct Refusal {
     limit: Option<String>,
     key: Option<String>,
     key_id: Option<String>,
+    /// Only for a limit with `fair_by`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tenant: Option<String>,
     method: Option<String>,
     path: Option<String>,
     ip: Option<String>,
@@ -72,6 +75,7 @@ impl Refusals {
                 .map(str::to_owned),
             key: key.as_ref().map(|key| key.shown().to_owned()),
             key_id: key.as_ref().map(CounterKey::id),
+            tenant: key.as_ref().and_then(CounterKey::tenant).map(str::to_owned),
             method,
             path,
             ip,
@@ -86,7 +90,8 @@ impl Refusals {
         }
         // One client's flood must not push everyone else off the list.
         self.recent.retain(|old| {
-            (&old.limit, &old.key_id) != (&refusal.limit, &refusal.key_id)
+            (&old.limit, &old.key_id, &old.tenant)
+                != (&refusal.limit, &refusal.key_id, &refusal.tenant)
                 || old.ip != refusal.ip && old.key_id.is_none()
         });
         self.recent.truncate(RECENT - 1);

@@ -22,3 +22,11 @@ pub struct Sample {
     /// that the backend took at least that long.
     pub failed: Option<bool>,
 }
+
+/// How much of `capacity` a reserve of `share` millionths keeps. It is rounded up, but short of a whole reserve it
+/// leaves at least 1 for the others.
+pub fn reserved_part(capacity: u64, share: u64) -> u64 {
+    let reserved = (u128::from(capacity) * u128::from(share)).div_ceil(WHOLE.into());
+    let left_for_others = u64::from(share < WHOLE);
+    (reserved as u64).min(capacity.saturating_sub(left_for_others))
+}

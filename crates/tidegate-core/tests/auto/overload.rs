@@ -161,6 +161,16 @@ fn a_fixed_pool_of_clients_does_not_drag_it_upward() {
 }
 
 #[test]
+fn a_small_pool_of_much_slower_requests_is_limited() {
+    for seed in SEEDS {
+        let (slow, mut world) = (Backend::new(4, 2 * SECOND), World::new(seed));
+        world.load(Backend::new(4, 100 * MS), 0.1, 20 * SECOND);
+        world.run(slow, Load::Pool(16), 90 * SECOND);
+        assert!(world.auto.found().is_some_and(|limit| limit <= 8), "{seed}");
+    }
+}
+
+#[test]
 fn streams_take_nothing_from_the_limit_and_their_end_changes_nothing() {
     for seed in SEEDS {
         let (backend, mut world) = (Backend::new(20, 12 * MS), World::new(seed));

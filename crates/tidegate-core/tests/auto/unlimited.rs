@@ -109,7 +109,7 @@ fn nothing_is_refused_three_seconds_after_an_overloaded_backend_has_room_again()
 fn one_client_that_hangs_up_does_not_bring_it_down() {
     let mut world = World::new(1);
     world.run(unlimited(10 * MS), Load::Random(500.0), SECOND);
-    let calls = [(); 40].map(|()| world.auto.begin(world.now));
+    let calls = [(); 40].map(|()| world.auto.begin(0, world.now));
     world.run(unlimited(10 * MS), Load::Random(500.0), 99 * MS);
     for call in calls {
         world.auto.end(call, Sample { latency: 99 * MS, failed: Some(true) }, world.now);

@@ -139,7 +139,7 @@ impl World {
             return None;
         }
         self.sent += 1;
-        self.in_flight.insert(self.sent, (self.auto.begin(self.now), self.now));
+        self.in_flight.insert(self.sent, (self.auto.begin(0, self.now), self.now));
         Some(self.sent)
     }
 

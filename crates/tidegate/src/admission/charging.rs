@@ -5,6 +5,7 @@ use tidegate_core::{Micros, Outcome, SECOND, control::AutoLimit};
 
 use super::{
     Admission, Command, End, Phase, Queues, State,
+    entry::Position,
     entry::{Alternative, Entry},
 };
 use crate::{
@@ -30,7 +31,7 @@ impl Admission<'_> {
             } else if self.is_in_phase(&self.entries[at]) {
                 if self.entries[at].is_queued_for {
                     self.prepare_permit(at, queues, now);
-                    may_charge &= !self.entries[at].is_behind;
+                    may_charge &= self.entries[at].position == Position::First;
                 }
                 self.asked.push(at);
             }
@@ -66,7 +67,8 @@ impl Admission<'_> {
 
     fn prepare_permit(&mut self, at: usize, queues: Queues, now: Micros) {
         let is_peek = self.is_peek();
-        self.entries[at].is_behind = queues == Queues::Respect && self.is_behind(&self.entries[at]);
+        let is_behind = queues == Queues::Respect && self.is_behind(&self.entries[at]);
+        self.entries[at].position = if is_behind { Position::Behind } else { Position::First };
         let Entry { charge, reserved, .. } = &mut self.entries[at];
         let key = charge.key.fingerprint;
         if let Some(min) = charge.spec().auto_min() {
@@ -119,8 +121,8 @@ impl Admission<'_> {
                 charged.in_doubt.contains(&nth) && !entry.charge.binding.holds_permits();
             let Some(answer) = &mut entry.answer else { continue };
             let limit = &entry.charge.binding.limit;
-            entry.lacks_only_its_turn = entry.is_behind && answer.outcome.fits();
-            if entry.lacks_only_its_turn {
+            if entry.position == Position::Behind && answer.outcome.fits() {
+                entry.position = Position::BehindWithRoom;
                 answer.outcome = answer.outcome.with_wait(limit.spec.hold().max(SECOND), true);
             }
             if !answer.outcome.fits() {

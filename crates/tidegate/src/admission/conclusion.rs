@@ -101,6 +101,7 @@ impl Admission<'_> {
                 holdings.feedback.push(Feedback::auto(
                     &limit.controllers,
                     entry.charge.key.fingerprint,
+                    entry.tenant.map_or(0, |tenant| tenant.id),
                     starts,
                 ));
             }

@@ -14,6 +14,15 @@ use crate::{
 /// A limit in `quota_mode`, as one descriptor reached it. All its counters must have room.
 pub(super) type Alternative = (u32, u16);
 
+/// Where a request stands in the queue for one counter.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Position {
+    First,
+    Behind,
+    /// The counter has room for it, which has to go to those ahead.
+    BehindWithRoom,
+}
+
 pub(crate) struct Entry {
     pub(super) charge: Charge<'static>,
     /// It is for a permit, or for a rate with `fair_by`. A reload does not change this for a request under way.
@@ -29,10 +38,7 @@ pub(crate) struct Entry {
     pub(super) is_held: bool,
     /// Its limit is in `quota_mode`, and has no room.
     pub(super) is_set_aside: bool,
-    /// Other requests are ahead of this one in its queue.
-    pub(super) is_behind: bool,
-    /// The counter has room for it, which has to go to those.
-    pub(super) lacks_only_its_turn: bool,
+    pub(super) position: Position,
     pub(super) has_queued: bool,
     /// A call to charge it in the fleet failed, and may have run. Another try there could charge it twice.
     pub(super) is_offline: bool,
@@ -55,8 +61,7 @@ impl Entry {
             answer: None,
             is_held: false,
             is_set_aside: false,
-            is_behind: false,
-            lacks_only_its_turn: false,
+            position: Position::First,
             has_queued: false,
             is_offline: false,
         })

@@ -3,7 +3,10 @@
 use smallvec::SmallVec;
 use tidegate_core::{Micros, Retry, SECOND};
 
-use super::{Admission, Command, End, Entry, Phase, Queues, State, entry::by_limit};
+use super::{
+    Admission, Command, End, Entry, Phase, Queues, State,
+    entry::{Position, by_limit},
+};
 use crate::{
     queues::{Claim, Room, WaitQueues},
     snapshot::{Allowance, Role, Snapshot},
@@ -135,7 +138,9 @@ impl Admission<'_> {
         let (deadline, retry_at) =
             (gives_up.min(self.permits_since + queue.max_wait), now.saturating_add(wait));
         // A permit may come free at any moment, but a token comes no sooner than it is due.
-        let may_come = claim.is_for_permits || entry.lacks_only_its_turn || retry_at <= deadline;
+        let may_come = claim.is_for_permits
+            || entry.position == Position::BehindWithRoom
+            || retry_at <= deadline;
         let room = match queue.size {
             Some(size) => Room::Cost(size),
             None if queue.is_implied => Room::Short,

@@ -59,8 +59,13 @@ impl Feedback {
         Ok(Self::new(controllers, Target::Breaker(key, *settings, pass)))
     }
 
-    pub(crate) fn auto(controllers: &Arc<Controllers>, key: Fingerprint, now: Micros) -> Self {
-        let call = controllers.with_auto(key, now, |auto| auto.begin(now));
+    pub(crate) fn auto(
+        controllers: &Arc<Controllers>,
+        key: Fingerprint,
+        tenant: u64,
+        now: Micros,
+    ) -> Self {
+        let call = controllers.with_auto(key, now, |auto| auto.begin(tenant, now));
         Self::new(controllers, Target::Auto(key, call))
     }
 

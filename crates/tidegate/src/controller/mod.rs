@@ -107,6 +107,14 @@ impl Controllers {
         self.autos.lock().copy(key)
     }
 
+    /// How long calls wait in the backend's own queue, as far as `auto` knows.
+    pub(crate) fn backend_wait(&self, limit: &Limit, key: Fingerprint) -> Micros {
+        if limit.auto_min().is_none() {
+            return 0;
+        }
+        self.autos.lock().each.get(&key).map_or(0, AutoLimit::backend_wait)
+    }
+
     /// The lowest limit that `auto` has in force for any key.
     pub(crate) fn lowest_auto(&self, min: u64, max: u64, now: Micros) -> u64 {
         let autos = self.autos.lock();

@@ -180,8 +180,9 @@ impl Engine {
     /// times a second matters only while there are none, and to learn of tickets that other nodes finished.
     pub fn reclaim(&self) {
         self.tickets.maintain();
-        self.node.queues.reclaim(self.node.clock().now());
-        self.node.store.memory.sweep_if_due(self.node.clock().now());
+        let now = self.node.clock().now();
+        self.node.queues.reclaim(now);
+        self.node.store.memory.sweep_if_due(now);
     }
 
     /// How many counters are held, and in how much memory.

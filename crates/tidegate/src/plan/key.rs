@@ -29,7 +29,7 @@ pub(crate) enum Keying {
 }
 
 /// Fails with the position of the first absent part.
-#[inline]
+#[inline(always)]
 pub(super) fn write_key(
     policy: &Policy,
     limit: &Limit,
@@ -54,10 +54,14 @@ pub(super) fn write_key(
 /// False if the attribute is absent.
 #[inline(always)]
 fn write_part(policy: &Policy, view: &View<'_>, read: &Read, key: &mut Parts) -> bool {
-    let written = view.with(read, |found| {
-        key.push_number(found.origin);
-        found.value.write_key(policy.attributes.ipv6_prefix, key);
-    });
+    let written = view.with(
+        read,
+        #[inline(always)]
+        |found| {
+            key.push_number(found.origin);
+            found.value.write_key(policy.attributes.ipv6_prefix, key);
+        },
+    );
     written.is_some()
 }
 
@@ -80,6 +84,7 @@ pub(super) fn tenant_of(
     Tenant { id: limit.fingerprint(&name.0).short(), weight }
 }
 
+#[cold]
 pub(super) fn write_address(policy: &Policy, address: Option<IpAddr>, key: &mut Parts) {
     // This stands where a part's origin does, and is no attribute's origin.
     key.push_number(u64::MAX);
@@ -89,11 +94,13 @@ pub(super) fn write_address(policy: &Policy, address: Option<IpAddr>, key: &mut 
     }
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn first_override(limit: &Limit, view: &View<'_>) -> Option<usize> {
-    if limit.overrides.is_empty() {
-        return None;
-    }
+    if limit.overrides.is_empty() { None } else { search_overrides(limit, view) }
+}
+
+#[inline(never)]
+fn search_overrides(limit: &Limit, view: &View<'_>) -> Option<usize> {
     let mut found = Candidates::new();
     let candidates = limit.override_index.candidates(std::slice::from_ref(view), &mut found).iter();
     candidates.map(|&at| at as usize).find(|&at| limit.overrides[at].selects.find(view).is_some())
@@ -107,6 +114,7 @@ pub struct CounterKey {
     /// The position of the policy's override that it fell under.
     pub(crate) by_override: Option<usize>,
     shown: String,
+    tenant: Option<String>,
     ids: Arc<KeyIds>,
 }
 
@@ -119,6 +127,11 @@ impl CounterKey {
     /// For people: `user=ann`. Empty for a shared counter.
     pub fn shown(&self) -> &str {
         &self.shown
+    }
+
+    /// For a limit with `fair_by`, whose request it was found from: `account=acme`.
+    pub fn tenant(&self) -> Option<&str> {
+        self.tenant.as_deref()
     }
 
     /// Names it on every node, without its text. Nobody can work the key out from it.
@@ -151,6 +164,7 @@ impl CounterKey {
             bytes: key.0[..].into(),
             by_override: None,
             shown: format!("preflights from ip={}", snapshot.policy.attributes.show_address(ip)),
+            tenant: None,
             ids: snapshot.key_ids.clone(),
         }
     }
@@ -190,6 +204,9 @@ pub(crate) fn key_of(
         bytes: key.0[..].into(),
         by_override: first_override(limit, view),
         shown,
+        tenant: limit
+            .is_fair()
+            .then(|| snapshot.policy.attributes.show_key(&limit.fair_by, view, true)),
         ids: snapshot.key_ids.clone(),
     };
     // The start of the id tells apart keys that are cut short alike.

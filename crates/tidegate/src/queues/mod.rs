@@ -260,10 +260,13 @@ impl Share {
         self.claim.is_for_permits
     }
 
-    /// The request has ended. A rate's share is the cost that it was settled at.
-    pub(crate) fn settle(mut self, cost: u64, now: Micros) {
-        let held = now.saturating_sub(self.estimate.at).max(1);
-        self.used = Some(if self.claim.is_for_permits { held } else { cost });
+    /// The request has ended. A rate's share is the cost that it was settled at. A permit's is the time for which it
+    /// was held, less its wait in the backend's own queue, which would make quick requests seem dearer than they are.
+    pub(crate) fn settle(mut self, cost: u64, backend_wait: Micros, now: Micros) {
+        let held = now.saturating_sub(self.estimate.at);
+        // The wait is an average, and must not make a request free.
+        let worked = held.saturating_sub(backend_wait).max(held / 4).max(1);
+        self.used = Some(if self.claim.is_for_permits { worked } else { cost });
     }
 }
 

@@ -1,7 +1,7 @@
 //! What is asked of a store, and what it answers.
 
 use smallvec::SmallVec;
-use tidegate_core::{Ask, Micros, Outcome, Rule, control::WHOLE};
+use tidegate_core::{Ask, Micros, Outcome, Rule, control::reserved_part};
 
 use super::{
     fleet::{CounterId, KeyDigest, SharedRule},
@@ -38,18 +38,14 @@ pub(crate) struct Holdback {
 impl Holdback {
     #[inline]
     pub(crate) fn is_nothing(self) -> bool {
-        self == Self::default()
+        u64::from(self.reserved) | self.reduction == 0
     }
 
     /// How much has to stay unused in a counter that admits `most` at once. That counter may be only
     /// a node's or a shard's part of `whole`.
     pub(crate) fn amount(self, whole: &Rule, most: u64) -> u64 {
         let reduction = self.reduction_of(whole, most);
-        let in_force = most - reduction;
-        let reserved = (u128::from(in_force) * u128::from(self.reserved)).div_ceil(WHOLE.into());
-        // Rounding up must not shut everyone else out.
-        let left_for_others = u64::from(u64::from(self.reserved) < WHOLE);
-        reduction + (reserved as u64).min(in_force.saturating_sub(left_for_others))
+        reduction + reserved_part(most - reduction, self.reserved.into())
     }
 
     pub(crate) fn reduction_of(self, whole: &Rule, most: u64) -> u64 {

@@ -203,7 +203,9 @@ impl Ticket {
             feedback.complete(sample, now);
         }
         for (share, hold) in running.holdings.shares {
-            share.settle(hold.owed(hold.charge.spec(), ending), completed);
+            let limit = &hold.charge.binding.limit;
+            let wait = limit.controllers.backend_wait(&limit.spec, hold.charge.key.fingerprint);
+            share.settle(hold.owed(&limit.spec, ending), wait, completed);
         }
         let (node, holds) = (self.node.clone(), running.holdings.holds);
         Uncancellable::new(self.node.clone(), async move {
@@ -219,7 +221,7 @@ impl Ticket {
         let holdings = &mut self.running.lock().holdings;
         holdings.gauges.clear();
         for (share, _) in holdings.shares.extract_if(.., |(share, _)| share.is_for_permits()) {
-            share.settle(0, now);
+            share.settle(0, 0, now);
         }
         for feedback in &mut holdings.feedback {
             feedback.stop_counting(NO_SAMPLE, now);

@@ -53,6 +53,14 @@ async fn a_line_says_who_was_refused_and_by_what() {
 }
 
 #[tokio::test]
+async fn a_line_names_the_tenant_of_a_fair_limit() {
+    let policy = "limits: [{name: l, concurrency: 1, fair_by: user}]";
+    let server = Server::serving(policy, "--refusal-log refusals.log").await;
+    server.check(json!([{"attributes": {"user": "ann"}}, {"attributes": {"user": "bob"}}])).await;
+    assert_eq!(lines_at_exit(server).await[0]["tenant"], "user=bob");
+}
+
+#[tokio::test]
 async fn a_flood_is_sampled_and_every_refusal_is_accounted_for() {
     let server = Server::serving(POLICY, "--refusal-log refusals.log").await;
     let start = std::time::Instant::now();

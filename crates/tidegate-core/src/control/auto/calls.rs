@@ -13,6 +13,7 @@ const SMALLEST_COHORT: u64 = 10;
 pub struct Call {
     pub(super) serial: u64,
     pub(super) began: Micros,
+    pub(super) tenant: u64,
     /// How many were in flight when it began, with itself and without streams.
     pub(super) depth: u64,
     /// It was let past a full limit, to see whether the backend answers.
@@ -89,9 +90,10 @@ impl Calls {
         call.serial < self.streams_before
     }
 
-    pub(super) fn begin(&mut self, is_trial: bool, now: Micros) -> Call {
+    pub(super) fn begin(&mut self, tenant: u64, is_trial: bool, now: Micros) -> Call {
         self.working += 1;
-        let call = Call { serial: self.next_serial, began: now, depth: self.working, is_trial };
+        let call =
+            Call { serial: self.next_serial, began: now, tenant, depth: self.working, is_trial };
         self.next_serial += 1;
         if self.cohorts.back().is_none_or(|cohort| cohort.is_full) {
             self.cohorts.push_back(Cohort {

@@ -13,7 +13,7 @@ const LEAST_DELAY: f64 = 5_000.0;
 /// A small backend has short queues by chance, which pass by themselves.
 const LEAST_DEPTH: f64 = 20.0;
 /// One rise is enough if it stands for this many times its latency, as it does under a fixed pool of clients.
-const STANDING: f64 = 10.0;
+const STANDING: f64 = 6.0;
 
 /// The backend's latency with so many calls in flight.
 #[derive(Clone, Copy, Debug)]
@@ -125,12 +125,16 @@ impl Detector {
             return self.rebase(level);
         }
         let rise = *self.rise.get_or_insert(Rise { level, at: now, successes: 0 });
-        if level.depth > 2.0 * rise.level.depth && level.mean < 1.25 * rise.level.mean {
+        // If a call that met no more than the usual others was slow too, the backend has become slower.
+        let is_slow_for_depth =
+            self.shallow_call.is_some_and(|(_, latency)| level.is_slower_than(latency));
+        let is_flat = level.depth > 2.0 * rise.level.depth && level.mean < 1.25 * rise.level.mean;
+        if is_flat && !is_slow_for_depth {
             // Twice the calls in flight have made it no slower.
             return self.rebase(level);
         }
         // The queue of a burst is already draining, and does no harm.
-        if (in_flight as f64) < 0.8 * level.depth {
+        if (in_flight as f64) < 0.8 * level.depth.min(1.25 * rise.level.depth) {
             self.rise = None;
             return None;
         }
@@ -142,8 +146,7 @@ impl Detector {
             if stood < STANDING * level.mean || level.quickest < 2.0 * base.mean {
                 return None;
             }
-            // If a call that met no more than the usual others was slow too, the backend has become slower.
-            if self.shallow_call.is_none_or(|(_, latency)| !level.is_slower_than(latency)) {
+            if !is_slow_for_depth {
                 return self.rebase(level);
             }
         }

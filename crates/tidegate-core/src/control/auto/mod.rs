@@ -8,9 +8,11 @@
 
 mod calls;
 mod detector;
+mod mix;
+mod round;
 mod search;
 
-use super::{Sample, WHOLE};
+use super::{Sample, WHOLE, reserved_part};
 use crate::{Micros, SECOND};
 pub use calls::Call;
 use calls::{Calls, Cohort};
@@ -31,8 +33,6 @@ const SUCCESSES_TO_HEAL: u64 = 3;
 const FIRST_CALLS: u64 = 3;
 /// A limit is lifted once it has held nobody back for this long, and for ten times the latency.
 const LIFT_AFTER: f64 = 10.0 * SECOND as f64;
-/// A backend that has answered nothing for this many times its usual latency has stalled.
-const STALL: f64 = 10.0;
 
 /// The controller. It does not gate: ask [`limit`](Self::limit), and tell it what happens.
 #[derive(Clone, Debug, Default)]
@@ -41,7 +41,7 @@ pub struct AutoLimit {
     calls: Calls,
     /// The last known latency with no queue.
     usual_latency: Option<f64>,
-    /// The latency and the end of the slowest recent call that was mistaken for a stream.
+    /// The latency and the end of the slowest recent call. One that takes no longer is no stream, and no stall.
     slowest_call: (f64, Micros),
     /// When a call last began or succeeded.
     last_news: Micros,
@@ -100,8 +100,7 @@ impl AutoLimit {
         if reserved >= WHOLE {
             return 0;
         }
-        let kept =
-            for_calls.saturating_mul(reserved).div_ceil(WHOLE).min(for_calls.saturating_sub(1));
+        let kept = reserved_part(for_calls, reserved);
         let for_trial = if self.is_trial_due(now) { self.calls.in_flight() + 1 } else { 0 };
         (in_force - kept).max(for_trial).min(max)
     }
@@ -114,6 +113,14 @@ impl AutoLimit {
             State::Failing(failing) => failing.limit,
         };
         Some(found + self.calls.streams())
+    }
+
+    /// How much of a call's latency is its wait in the backend's queue, as far as that is known.
+    pub fn backend_wait(&self) -> Micros {
+        match &self.state {
+            State::Searching(search) => search.backend_wait() as Micros,
+            _ => 0,
+        }
     }
 
     fn slowest_call(&self, now: Micros) -> f64 {
@@ -140,7 +147,8 @@ impl AutoLimit {
         }
         let State::Searching(search) = &self.state else { return };
         let silence = now.saturating_sub(self.last_progress) as f64;
-        let longest_silence = (STALL * search.longest_latency()).max(SECOND as f64);
+        let longest_silence =
+            search.longest_silence().max(2.0 * self.slowest_call(now)).max(SECOND as f64);
         if self.calls.working() > 0 && silence > longest_silence && search.is_holding_back() {
             self.state = State::failing(false, now);
         } else if search.is_unneeded(now) {
@@ -148,12 +156,12 @@ impl AutoLimit {
         }
     }
 
-    /// A request was admitted.
-    pub fn begin(&mut self, now: Micros) -> Call {
+    /// A request was admitted. If tenants share the limit, `tenant` tells them apart.
+    pub fn begin(&mut self, tenant: u64, now: Micros) -> Call {
         if self.calls.working() == 0 {
             self.last_progress = now;
         }
-        let call = self.calls.begin(self.is_trial_due(now), now);
+        let call = self.calls.begin(tenant, self.is_trial_due(now), now);
         self.last_news = now;
         if let State::Searching(search) = &mut self.state {
             search.note_in_flight(self.calls.working());
@@ -186,7 +194,11 @@ impl AutoLimit {
         if was_stream && latency >= LONGEST_CALL.max(3.0 * STREAM * self.usual_latency()) {
             return;
         }
-        if was_stream && is_success && latency > self.slowest_call(now) {
+        // A call that waited in a long queue at the backend says nothing about how slow calls can be.
+        let was_limited =
+            matches!(&self.state, State::Searching(search) if search.has_limited(call));
+        let may_be_slowest = was_stream || was_limited && latency < LONGEST_CALL;
+        if is_success && may_be_slowest && latency > 0.9 * self.slowest_call(now) {
             self.slowest_call = (latency, now);
         }
         self.last_progress = now;
@@ -211,7 +223,7 @@ impl AutoLimit {
                 }
             }
             State::Searching(search) if is_telling => {
-                match search.end(latency, is_success, self.calls.working(), now) {
+                match search.end(call.tenant, latency, is_success, self.calls.working(), now) {
                     Some(Finding::NoQueue) => {
                         self.state = State::Watching(Detector::from_base(search.base()))
                     }

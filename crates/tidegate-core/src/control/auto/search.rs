@@ -9,8 +9,10 @@
 //! from one that is queueing, where a gradient alone would shrink the limit to nothing.
 
 use super::{
-    LIFT_AFTER, STREAM,
+    Call, LIFT_AFTER, STREAM,
     detector::{Level, Queueing},
+    mix::{Measurement, Mix},
+    round::{Round, Variation},
 };
 use crate::{Micros, SECOND};
 
@@ -21,9 +23,10 @@ const UNQUEUED: f64 = 1.2;
 const QUEUED: f64 = 2.0;
 /// A probe lowers the limit to this share, which is a little below the knee, for about two rounds.
 const PROBE: f64 = 0.6;
+/// A backend that has answered nothing for this many times its usual latency has stalled.
+const STALL: f64 = 10.0;
 const ROUNDS_BETWEEN_PROBES: u32 = 20;
 const MIN_BETWEEN_PROBES: Micros = 5 * SECOND;
-const SHORTEST_ROUND: f64 = 50_000.0;
 
 /// Why the search cannot go on.
 pub(super) enum Finding {
@@ -37,11 +40,14 @@ pub(super) struct Search {
     bounds: (f64, f64),
     limit: f64,
     /// With no queue.
-    base: Option<Level>,
-    /// The squared coefficient of variation of latency. The more it varies, the longer a round.
-    spread: f64,
+    base: Option<Measurement>,
+    /// How much longer than that the calls take now.
+    backend_wait: f64,
+    variation: Variation,
     /// Of the last round. `None` before the first.
     last_latency: Option<f64>,
+    /// The latency before there was a limit, which fades with each round. Calls that slow may be yet to come.
+    unlimited_latency: f64,
     last_turned_away: Micros,
     /// Calls that began before this were admitted with no limit, or under one that streams had filled.
     calls_from: Micros,
@@ -53,34 +59,28 @@ pub(super) struct Search {
 }
 
 /// Rounds in a row that have each lowered the limit.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 struct Cuts {
     /// What the limit has been multiplied by since the first.
     factor: f64,
     before: Probe,
 }
 
-#[derive(Clone, Debug, Default)]
-struct Round {
-    /// Samples before this still show the last limit.
-    from: Micros,
-    samples: f64,
-    failed: f64,
-    sum: f64,
-    sum_of_squares: f64,
-    quickest: f64,
-    most_in_flight: u64,
-    turned_away: bool,
-}
-
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 struct Probe {
     /// Before the limit was lowered, for each microsecond.
     throughput: f64,
     /// Before the limit was lowered.
-    before: Level,
+    before: Measurement,
     /// Before the last halving. `None` if that is not known, so another halving is needed.
-    previous: Option<Level>,
+    previous: Option<Measurement>,
+}
+
+impl Probe {
+    /// What the backend would have served before the limit was lowered, with the tenants of `now`.
+    fn throughput_in_mix_of(&self, now: &Measurement) -> f64 {
+        self.throughput * self.before.level.mean / self.before.in_mix_of(now).mean
+    }
 }
 
 impl Search {
@@ -90,11 +90,13 @@ impl Search {
             bounds: (1.0, f64::MAX),
             limit: limit as f64,
             base: None,
-            spread: 0.0,
+            backend_wait: 0.0,
+            variation: Variation::default(),
             last_latency: None,
+            unlimited_latency: 0.0,
             last_turned_away: now,
             calls_from: now,
-            round: Round { from: now, ..Round::default() },
+            round: Round::starting(now, 0),
             probe: None,
             probed: None,
             cuts: None,
@@ -109,8 +111,13 @@ impl Search {
         let limit = (1.2 * knee).max(first.depth / 8.0).max(1.0).floor();
         let draining = (in_flight as f64 / throughput).min(STREAM * last.mean);
         let mut search = Self::from_below(limit as u64, now);
-        search.base = Some(base);
-        search.probe = Some(Probe { throughput, before: last, previous: None });
+        search.base = Some(Measurement::new(base, Mix::default()));
+        search.unlimited_latency = last.mean;
+        search.probe = Some(Probe {
+            throughput,
+            before: Measurement::new(last, Mix::default()),
+            previous: None,
+        });
         search.round.from = now + (draining + base.mean) as Micros;
         search
     }
@@ -120,7 +127,11 @@ impl Search {
     }
 
     pub(super) fn base(&self) -> Option<Level> {
-        self.base
+        self.base.as_ref().map(|base| base.level)
+    }
+
+    pub(super) fn backend_wait(&self) -> f64 {
+        self.backend_wait
     }
 
     pub(super) fn set_bounds(&mut self, min: u64, max: u64) {
@@ -128,10 +139,20 @@ impl Search {
         self.limit = self.limit.clamp(self.bounds.0, self.bounds.1);
     }
 
+    /// A backend that has answered nothing for this long has stalled.
+    pub(super) fn longest_silence(&self) -> f64 {
+        (STALL * self.longest_latency()).max(self.unlimited_latency)
+    }
+
     /// The greater of the base and the last round's mean.
-    pub(super) fn longest_latency(&self) -> f64 {
-        let before_probe = self.probe.map_or(0.0, |probe| probe.before.mean);
-        self.last_latency.unwrap_or(before_probe).max(self.base.map_or(0.0, |base| base.mean))
+    fn longest_latency(&self) -> f64 {
+        let before_probe = self.probe.as_ref().map_or(0.0, |probe| probe.before.level.mean);
+        self.last_latency.unwrap_or(before_probe).max(self.base().map_or(0.0, |base| base.mean))
+    }
+
+    /// Whether the call began under the limit, with no older queue before it.
+    pub(super) fn has_limited(&self, call: Call) -> bool {
+        call.began > self.calls_from
     }
 
     pub(super) fn is_holding_back(&self) -> bool {
@@ -158,7 +179,7 @@ impl Search {
         }
         self.limit = (self.limit - streams as f64).max(self.bounds.0);
         self.calls_from = now;
-        self.round = Round { from: self.round.from.max(now), ..Round::default() };
+        self.round = Round::starting(self.round.from.max(now), 0);
         if let Some(probe) = &mut self.probe {
             probe.previous = None;
         }
@@ -166,82 +187,75 @@ impl Search {
 
     pub(super) fn end(
         &mut self,
+        tenant: u64,
         latency: f64,
         is_success: bool,
         in_flight: u64,
         now: Micros,
     ) -> Option<Finding> {
-        let round = &mut self.round;
-        if now < round.from || now.saturating_sub(latency as Micros) < self.calls_from {
+        // The queue from before there was a limit has yet to drain.
+        if self.last_latency.is_none() && in_flight > self.limit() {
+            self.calls_from = now;
+        }
+        if now < self.round.from || now.saturating_sub(latency as Micros) < self.calls_from {
             return None;
         }
         let latency = self.last_latency.map_or(latency, |last| latency.min(STREAM * last));
-        if round.samples == 0.0 {
-            (round.from, round.quickest) = (now, latency);
-        }
-        round.quickest = round.quickest.min(latency);
-        round.samples += 1.0;
-        round.failed += f64::from(!is_success);
-        round.sum += latency;
-        round.sum_of_squares += latency * latency;
-
-        let (mean, elapsed) =
-            (round.sum / round.samples, now.saturating_sub(round.from).max(1) as f64);
-        let spread = (round.sum_of_squares / round.samples / (mean * mean) - 1.0).max(0.0);
-        // Enough for the mean to be good to about 7%, but a low limit must not make a round endless.
-        let wanted = (200.0 * spread.max(self.spread)).min(30.0 * self.limit).clamp(10.0, 2_000.0);
-        if round.samples < wanted || elapsed < mean.max(SHORTEST_ROUND) {
-            return None;
-        }
-        self.spread += (spread - self.spread) / 2.0;
-        let level = Level {
-            depth: self.limit.min(round.most_in_flight as f64),
-            mean,
-            quickest: round.quickest,
-        };
-        self.conclude(level, in_flight, now)
+        self.round.add(tenant, latency, is_success, now);
+        let measured = self.round.measure(self.limit, &mut self.variation, now)?;
+        self.conclude(measured, in_flight, now)
     }
 
-    fn conclude(&mut self, level: Level, in_flight: u64, now: Micros) -> Option<Finding> {
-        let (before, failed) = (self.limit.round(), self.round.failed / self.round.samples);
+    fn conclude(&mut self, measured: Measurement, in_flight: u64, now: Micros) -> Option<Finding> {
+        let (before, failed) = (self.limit.round(), self.round.share_failed());
         if failed > 0.9 {
             return Some(Finding::Timeouts);
         }
-        if self.probe.is_some_and(|probe| self.shows_no_queue(probe, level)) {
-            self.base = Some(level);
+        if self.probe.as_ref().is_some_and(|probe| self.shows_no_queue(probe, &measured)) {
+            self.base = Some(measured);
             return Some(Finding::NoQueue);
         }
-        self.limit = match self.probe {
+        self.limit = match self.probe.clone() {
             // Latency that is mostly timeouts says nothing about the base.
             _ if failed > 0.5 && self.round.turned_away => self.limit / 2.0,
             _ if failed > 0.5 => self.limit,
-            Some(probe) => self.after_probe(probe, level, now),
-            None => self.steer(level, now),
+            Some(probe) => self.after_probe(probe, &measured, now),
+            None => self.steer(&measured, now),
         }
         .clamp(self.bounds.0, self.bounds.1);
-        self.last_latency = Some(level.mean);
+        self.last_latency = Some(measured.level.mean);
+        self.unlimited_latency *= 0.9;
+        // Latency grows with the calls in flight once the backend is full, and a probe leaves it room.
+        let expected = measured.level.mean * self.limit.round() / before;
+        self.backend_wait = match (&self.base, &self.probe) {
+            (Some(base), None) => (expected - base.in_mix_of(&measured).mean).max(0.0),
+            _ => 0.0,
+        };
 
-        // Requests under way when the limit changes take this long to clear: their mean latency,
-        // weighted by how long each stays, and longer if a queue may now be building.
-        let clearing = 1.25 * self.round.sum_of_squares / self.round.sum
-            * (self.limit / before).clamp(1.0, 3.0);
+        // Requests under way when the limit changes take this long to clear, and longer if a queue may now be building.
+        let clearing =
+            1.25 * self.round.latency_in_flight() * (self.limit / before).clamp(1.0, 3.0);
         let from = if self.limit.round() == before { now } else { now + clearing as Micros };
-        self.round =
-            Round { from, most_in_flight: in_flight.min(self.limit as u64), ..Round::default() };
+        self.round = Round::starting(from, in_flight.min(self.limit as u64));
         None
     }
 
-    fn shows_no_queue(&self, probe: Probe, level: Level) -> bool {
-        let is_slower = self.base.is_some_and(|base| level.mean > TOLERANCE * base.mean);
+    fn shows_no_queue(&self, probe: &Probe, measured: &Measurement) -> bool {
+        let (level, before) = (measured.level, probe.before.in_mix_of(measured));
+        let is_slower = self
+            .base
+            .as_ref()
+            .is_some_and(|base| level.mean > TOLERANCE * base.in_mix_of(measured).mean);
         let has_not_fallen =
-            level.mean > 0.85 * probe.before.mean && level.quickest > 0.7 * probe.before.quickest;
-        is_slower && has_not_fallen && level.depth < 0.7 * probe.before.depth
+            level.mean > 0.85 * before.mean && level.quickest > 0.7 * before.quickest;
+        is_slower && has_not_fallen && level.depth < 0.7 * before.depth
     }
 
-    fn steer(&mut self, level: Level, now: Micros) -> f64 {
-        let (base, latency) = (*self.base.get_or_insert(level), level.mean);
+    fn steer(&mut self, measured: &Measurement, now: Micros) -> f64 {
+        let base = self.base.get_or_insert_with(|| measured.clone()).in_mix_of(measured);
+        let (level, latency) = (measured.level, measured.level.mean);
         if latency < base.mean / UNQUEUED {
-            self.base = Some(Level { mean: (base.mean + latency) / 2.0, ..level });
+            self.base = Some(measured.with_mean((base.mean + latency) / 2.0));
             self.probed = None;
         }
         // A queue delays every request, where a change in the mix leaves the quick ones as they were.
@@ -258,14 +272,13 @@ impl Search {
         self.probed = self.probed.map(|(at, rounds)| (at, rounds + 1));
         let ratio = TOLERANCE * base.mean / latency;
         // Little's law caps a count that happened to take in two bursts of endings.
-        let throughput = (self.round.samples / now.saturating_sub(self.round.from).max(1) as f64)
-            .min(self.limit.round() / latency);
-        let mut probe = Probe { throughput, before: level, previous: Some(level) };
+        let throughput = self.round.throughput(now).min(self.limit.round() / latency);
+        let mut probe =
+            Probe { throughput, before: measured.clone(), previous: Some(measured.clone()) };
         let earlier = self.cuts.take();
         if self.round.turned_away && ratio < 1.0 {
-            self.cuts = Some(earlier.map_or(Cuts { factor: 1.0, before: probe }, |cuts| Cuts {
-                factor: cuts.factor * ratio,
-                ..cuts
+            self.cuts = Some(earlier.map_or(Cuts { factor: 1.0, before: probe.clone() }, |cuts| {
+                Cuts { factor: cuts.factor * ratio, ..cuts }
             }));
         }
 
@@ -281,12 +294,14 @@ impl Search {
         let is_due = self.probed.is_none_or(|(at, rounds)| {
             rounds >= ROUNDS_BETWEEN_PROBES && now >= at + MIN_BETWEEN_PROBES
         });
-        let cuts_do_not_help = self.cuts.is_some_and(|cuts| cuts.factor < 0.85);
+        let cuts_do_not_help = self.cuts.as_ref().is_some_and(|cuts| cuts.factor < 0.85);
         // Half of a limit that is somewhat too high would still be past the knee, so cut first.
         let (is_near_target, is_far_over) = (ratio > 0.8, ratio < 0.4);
         if is_due && is_near_target || cuts_do_not_help || is_far_over {
-            if let Some(Cuts { before: first, .. }) = self.cuts {
-                (probe.throughput, probe.before) = (first.throughput.max(throughput), first.before);
+            if let Some(Cuts { before: first, .. }) = &self.cuts {
+                let in_first_mix = probe.throughput_in_mix_of(&first.before);
+                (probe.throughput, probe.before) =
+                    (first.throughput.max(in_first_mix), first.before.clone());
             }
             self.probe = Some(probe);
             return (self.limit * if is_near_target { PROBE } else { 0.5 }).floor();
@@ -295,20 +310,22 @@ impl Search {
         (self.limit * ratio).max(2.0)
     }
 
-    fn after_probe(&mut self, probe: Probe, level: Level, now: Micros) -> f64 {
-        let latency = level.mean;
-        let base = self.base.replace(level).unwrap_or(level);
+    fn after_probe(&mut self, probe: Probe, measured: &Measurement, now: Micros) -> f64 {
+        let (level, latency) = (measured.level, measured.level.mean);
+        let base =
+            self.base.replace(measured.clone()).map_or(level, |base| base.in_mix_of(measured));
+        let previous = probe.previous.as_ref().map(|previous| previous.in_mix_of(measured));
         let is_as_before = self.probed.is_some()
             && !level.has_fallen_from(base, 0.9)
             && latency < UNQUEUED * base.mean;
-        let has_fallen = probe.previous.is_none_or(|previous| {
+        let has_fallen = previous.is_none_or(|previous| {
             previous.may_be_queued() && level.has_fallen_from(previous, 0.7)
         });
         // A throughput from before the probe may have been counted over too few calls.
-        let most = probe.previous.map_or(f64::MAX, |previous| 2.0 * previous.depth / previous.mean);
-        let throughput = probe.throughput.min(most.max(level.depth / latency));
+        let most = previous.map_or(f64::MAX, |previous| 2.0 * previous.depth / previous.mean);
+        let throughput = probe.throughput_in_mix_of(measured).min(most.max(level.depth / latency));
         if has_fallen && !is_as_before && self.limit > self.bounds.0 {
-            self.probe = Some(Probe { previous: Some(level), ..probe });
+            self.probe = Some(Probe { previous: Some(measured.clone()), ..probe });
             return (self.limit / 2.0).floor();
         }
         (self.probe, self.probed, self.cuts) = (None, Some((now, 0)), None);

@@ -71,6 +71,31 @@ fn backlogged_tenants_share_the_backends_time_by_their_weights() {
 }
 
 #[test]
+fn under_auto_the_wait_at_the_backend_is_no_part_of_a_share() {
+    let tenants = [("a", 1_000), ("b", 10), ("c", 10)]
+        .map(|(name, millis)| Tenant::new(name, 5_000.0 / millis as f64, millis));
+    let mut traffic = Traffic::new(&format!("concurrency: auto, {WEIGHTS}"), 7);
+    traffic.run(&tenants, 30);
+    assert_shares(work(&traffic.run(&tenants, 40)), &[1.0, 2.0, 4.0]);
+}
+
+#[test]
+fn auto_keeps_the_backend_busy_beside_a_flood_of_slow_requests() {
+    for workers in [4, 16] {
+        let tenants = |flood: f64| {
+            let size = workers as f64;
+            [Tenant::new("a", 0.75 * size, 100), Tenant::new("slow", flood * size, 2_000)]
+        };
+        let mut traffic = Traffic::new("concurrency: auto, fair_by: tenant", workers);
+        traffic.run(&tenants(0.001), 20);
+        traffic.run(&tenants(2.0), 100);
+        let served = traffic.run(&tenants(2.0), 120);
+        let busy = work(&served).sum::<f64>() / 120.0 / workers as f64;
+        assert!(served[0].lost == 0 && busy >= 0.95, "{workers}: {} lost, {busy}", served[0].lost);
+    }
+}
+
+#[test]
 fn backlogged_tenants_share_a_rate_by_their_settled_costs() {
     for costs in [[100, 1, 1], [1, 1, 100]] {
         let tenant = |nth: usize| Tenant {

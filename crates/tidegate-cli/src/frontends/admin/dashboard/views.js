@@ -14,7 +14,7 @@ import { make, plain } from "./dom.js";
  * @typedef {{kind: string, to?: Record<string, unknown>}} Effect
  * @typedef {{id: string, limit: string, key: string, effect: Effect, until: string}} Control
  * @typedef {{time: string, limit: string | null, key: string | null, method: string | null, path: string | null,
- *   ip: string | null, status: number, shadow: boolean}} Refusal
+ *   tenant?: string, ip: string | null, status: number, shadow: boolean}} Refusal
  * @typedef {{time: string, audit: string, limit: string, key: string, from: string, reason: string | null}} Action
  * @typedef {{version: string, has_backend: boolean, limits: Limit[], controls: Control[], refusals: Refusal[],
  *   audit: Action[], history: Point[], memory: {keys: number, bytes: number, evictions: number},
@@ -212,7 +212,7 @@ export function refusals(status) {
     plain("td.quiet", clock(one.time)),
     plain("td.wide", one.shadow ? pill("other", "shadow") : pill("bad", `${one.status}`)),
     plain("td.nowrap", one.limit ?? "deny"),
-    plain("td.key", one.key || one.ip),
+    plain("td.key", [one.key, one.tenant].filter(Boolean).join(", ") || one.ip),
     plain("td.key.wide", [one.method, one.path].join(" "))));
   return [
     plain("h2", "Recent refusals"),
