@@ -359,3 +359,20 @@ fn the_first_answers_of_an_empty_store_may_be_read_in_any_order() {
         assert_eq!(scene.stored(), 13, "{settings}");
     }
 }
+
+#[test]
+fn a_charge_that_an_empty_store_took_is_refused_though_its_answer_is_read_after_the_repair() {
+    let scene = Scene::new("rate: 5/month");
+    assert_eq!(scene.admits(0, 5), 5);
+    scene.wait(2);
+    scene.nodes[0].1.purge().unwrap();
+    scene.server.lock().is_slow = true;
+    let [first, second] = [(); 2].map(|()| scene.engine(0).submit(&Request::new()).unwrap());
+    while scene.nodes[0].1.deliver(Delivery::Answered) {}
+    scene.server.lock().is_slow = false;
+    assert!(!first.wait().is_allowed());
+    scene.wait(1);
+    assert!(!second.wait().is_allowed());
+    scene.wait(1);
+    assert_eq!(scene.stored(), 5);
+}

@@ -37,6 +37,8 @@ pub(super) struct Sighting {
     pub(super) used_before: u64,
     pub(super) was_absent: bool,
     pub(super) is_clear: bool,
+    /// The call that saw it put back what was lost.
+    pub(super) is_restore: bool,
     /// For a counter that was absent, the [mark](mark_of) of the rule that it was asked about under.
     pub(super) rule: u32,
 }
@@ -63,6 +65,7 @@ impl Sighting {
             },
             was_absent: reading.was_absent,
             is_clear: matches!(operation.action, Action::Clear),
+            is_restore: matches!(operation.action, Action::Restore(_)),
         }
     }
 }
@@ -78,6 +81,28 @@ pub(super) struct Known {
     pub(super) server: ServerId,
     /// Set when usage has just fallen. That is usually a refund, but it may turn out to have been a loss.
     pub(super) before_fall: Option<Box<BeforeFall>>,
+    pub(super) gap: Option<Gap>,
+}
+
+/// The time between a loss and its repair. Another thread may take in a reading from that time before the repair is in
+/// the backlog, or after it has left.
+#[derive(Clone, Copy)]
+pub(super) struct Gap {
+    /// What the counter should have held.
+    used: u64,
+    /// By the store's clock.
+    until: Micros,
+}
+
+/// What a reading of our own has shown.
+#[derive(Default)]
+pub(super) struct Lesson {
+    /// It puts back a loss.
+    pub(super) restore: Option<Operation>,
+    /// If the reading is from before a loss was repaired, what the counter should have held.
+    pub(super) should_hold: u64,
+    /// Other nodes should hear of it.
+    pub(super) is_news: bool,
 }
 
 #[derive(Clone)]
@@ -153,6 +178,21 @@ impl Known {
         })
     }
 
+    fn track_gap(&mut self, sighting: &Sighting, restore: Option<&Operation>) {
+        if sighting.is_clear {
+            self.gap = None;
+        } else if let Some(restore) = restore {
+            let window_end = self.rule.window_end(sighting.time).unwrap_or(Micros::MAX);
+            let until = (sighting.time + LATE_WORD).min(window_end.saturating_sub(1));
+            // A reading that is taken in late shows a loss again that has been repaired since.
+            let until =
+                self.gap.filter(|gap| gap.until >= sighting.time).map_or(until, |gap| gap.until);
+            self.gap = Some(Gap { used: restore.amount, until });
+        } else if let Some(gap) = self.gap.as_mut().filter(|_| sighting.is_restore) {
+            gap.until = sighting.time;
+        }
+    }
+
     fn update(&mut self, state: State, sighting: &Sighting, asked: Micros) {
         let has_fallen = sighting.used < self.used_at(sighting.time);
         let state = std::mem::replace(&mut self.state, state);
@@ -197,7 +237,7 @@ impl Knowledge {
         })?
     }
 
-    /// Takes in a reading of our own. Returns what puts back a loss, and whether other nodes should hear of it.
+    /// Takes in a reading of our own.
     pub(super) fn learn(
         &self,
         counter: &Counter,
@@ -205,12 +245,12 @@ impl Knowledge {
         sighting: &Sighting,
         asked: Micros,
         store: &dyn SharedStore,
-    ) -> (Option<Operation>, bool) {
+    ) -> Lesson {
         let Counter { id, rule, is_long } = counter;
         let is_worth_keeping = sighting.is_clear
             || sighting.used > 0 && (*is_long || sighting.used >= rule.most_at_once());
         if !is_worth_keeping && self.is_empty() {
-            return (None, false);
+            return Lesson::default();
         }
         let state = || {
             if state.heap_bytes() <= LARGEST_STATE {
@@ -231,16 +271,16 @@ impl Knowledge {
                         asked,
                         server,
                         before_fall: None,
+                        gap: None,
                     };
                     insert(shard, *id, known, asked);
                 }
-                return (
-                    None,
-                    sighting.is_clear || *is_long && sighting.used != sighting.used_before,
-                );
+                let is_news =
+                    sighting.is_clear || *is_long && sighting.used != sighting.used_before;
+                return Lesson { is_news, ..Lesson::default() };
             };
             if known.is_outdated(id, sighting, store) {
-                return (None, false);
+                return Lesson::default();
             }
             let is_later = asked > known.asked || sighting.time >= known.store_time;
             let (restore, used) =
@@ -264,7 +304,10 @@ impl Knowledge {
                     (known.rule, known.is_long, known.before_fall) = (rule.clone(), *is_long, None);
                 }
             }
-            (restore, sighting.is_clear || *is_long && (has_crossed || is_born))
+            known.track_gap(sighting, restore.as_ref());
+            let gap = known.gap.filter(|gap| sighting.time <= gap.until && !sighting.is_restore);
+            let is_news = sighting.is_clear || *is_long && (has_crossed || is_born);
+            Lesson { restore, should_hold: gap.map_or(0, |gap| gap.used), is_news }
         })
     }
 
@@ -282,6 +325,7 @@ impl Knowledge {
                 return None;
             }
             let restore = known.restore(*id, sighting, sighting.time >= known.store_time);
+            known.track_gap(sighting, restore.as_ref());
             let used = known.used_at(sighting.time);
             let is_newer = sighting.time > known.store_time
                 || sighting.time == known.store_time && (sighting.is_clear || sighting.used > used);

@@ -70,19 +70,21 @@ impl Outage {
             return 0;
         }
         let sighting = Sighting::of(operation, reading, taken);
-        let restore = if access == Access::Peek {
-            self.knowledge.loss(&counter.id, &sighting, asked, store)
+        let should_hold = if access == Access::Peek {
+            self.knowledge
+                .loss(&counter.id, &sighting, asked, store)
+                .map_or(0, |restore| restore.amount)
         } else {
-            let (restore, is_news) =
-                self.knowledge.learn(counter, &reading.state, &sighting, asked, store);
-            if is_news {
+            let lesson = self.knowledge.learn(counter, &reading.state, &sighting, asked, store);
+            if lesson.is_news {
                 self.news.announce(counter.id, &sighting);
             }
-            self.act_on(&counter.id, &sighting, restore.clone(), asked);
-            restore
+            let lost = lesson.restore.as_ref().map_or(0, |restore| restore.amount);
+            self.act_on(&counter.id, &sighting, lesson.restore, asked);
+            lost.max(lesson.should_hold)
         };
         let (queued, owed) = self.backlog.pending(&counter.id);
-        let to_restore = queued.max(restore.map_or(0, |restore| restore.amount));
+        let to_restore = queued.max(should_hold);
         to_restore.saturating_sub(sighting.used_before)
             + owed
             + self.overdrafts.owed(&counter.id, asked)

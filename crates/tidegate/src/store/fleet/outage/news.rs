@@ -128,6 +128,7 @@ impl News {
                 rule: u32::from_le_bytes([a, b, c, d]),
                 was_absent: kind == 1,
                 is_clear: kind == 2,
+                is_restore: false,
             };
             Some((CounterId::from_bytes(*id), sighting))
         })

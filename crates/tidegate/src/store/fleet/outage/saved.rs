@@ -156,7 +156,10 @@ impl SavedKnown {
             SavedState::Hits(hits) => State::from_hits(hits.into_iter()),
         };
         let (store_time, asked, server) = (self.store_time, self.asked, ServerId(self.server));
-        Some((id, Known { rule, is_long, state, store_time, asked, server, before_fall: None }))
+        Some((
+            id,
+            Known { rule, is_long, state, store_time, asked, server, before_fall: None, gap: None },
+        ))
     }
 }
 
