@@ -32,6 +32,7 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("replay", replay::run),
     ("overload", overload::capacity),
     ("fairness", overload::fairness),
+    ("gateways", overload::gateways),
 ];
 
 /// These take minutes, and run only when they are named.

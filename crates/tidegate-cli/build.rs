@@ -1,4 +1,4 @@
-//! Compiles Envoy's protocol, in Rust, so that building needs no `protoc`.
+//! Compiles Envoy's protocols, in Rust, so that building needs no `protoc`.
 
 use std::{env, error::Error, fs, path::PathBuf};
 
@@ -7,7 +7,10 @@ use prost_types::{DescriptorProto, field_descriptor_proto::Type};
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=proto");
     let mut compiler = protox::Compiler::new(["proto"])?;
-    compiler.include_imports(true).open_file("envoy/service/ratelimit/v3/rls.proto")?;
+    compiler.include_imports(true).open_files([
+        "envoy/service/ratelimit/v3/rls.proto",
+        "envoy/service/ext_proc/v3/external_processor.proto",
+    ])?;
     let out = PathBuf::from(env::var("OUT_DIR")?);
     fs::write(out.join("envoy.bin"), compiler.encode_file_descriptor_set())?;
 

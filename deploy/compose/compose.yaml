@@ -2,7 +2,7 @@
 #
 #   TIDEGATE_TOKEN=$(openssl rand -hex 16) docker compose up
 #
-# Decisions are on 8080 and 8081, Prometheus on 9090 and Grafana on 3000. The log has the dashboard's link.
+# Decisions are on 8080, 8081 and 8083, Prometheus on 9090 and Grafana on 3000. The log has the dashboard's link.
 # Edit policy/policy.yaml, and it is in force within a second.
 name: tidegate
 services:
@@ -11,7 +11,7 @@ services:
     environment:
       TIDEGATE_TOKEN: ${TIDEGATE_TOKEN:?set it to the token that callers are to send}
       TIDEGATE_REDIS: redis://redis:6379
-    ports: ["127.0.0.1:8080:8080", "127.0.0.1:8081:8081", "127.0.0.1:8082:8082"]
+    ports: ["127.0.0.1:8080:8080", "127.0.0.1:8081:8081", "127.0.0.1:8082:8082", "127.0.0.1:8083:8083", "127.0.0.1:8080:8080/udp"]
     # The folder, as an editor replaces the file.
     volumes: ["./policy:/etc/tidegate:ro"]
     tmpfs: ["/var/lib/tidegate:uid=65532"]

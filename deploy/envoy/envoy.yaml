@@ -2,7 +2,7 @@
 #
 #   envoy -c envoy.yaml
 #
-# When Tidegate is down or late, requests pass. Set `failure_mode_deny: true` to answer 500 instead.
+# When Tidegate is down or late, requests pass. Set `failure_mode_allow: false` to answer 500 instead.
 static_resources:
   listeners:
     - address: {socket_address: {address: 0.0.0.0, port_value: 8000}}
@@ -20,40 +20,29 @@ static_resources:
                       domains: ["*"]
                       routes:
                         - {match: {prefix: /}, route: {cluster: app}}
-                      # One descriptor, with the attributes that the policy has at every other frontend.
-                      # Add a line for each header that it reads. Without `skip_if_absent`, a request
-                      # that lacks the header is not limited at all.
-                      rate_limits:
-                        - actions:
-                            - remote_address: {}
-                            - request_headers: {header_name: ":method", descriptor_key: method}
-                            - request_headers: {header_name: ":authority", descriptor_key: host, skip_if_absent: true}
-                            - request_headers: {header_name: ":path", descriptor_key: path, skip_if_absent: true}
-                            - request_headers: {header_name: x-forwarded-for, descriptor_key: header.x-forwarded-for, skip_if_absent: true}
-                            - request_headers: {header_name: authorization, descriptor_key: header.authorization, skip_if_absent: true}
-                            - request_headers: {header_name: x-api-key, descriptor_key: header.x-api-key, skip_if_absent: true}
                 http_filters:
-                  # Of a repeated header Envoy would ask about the first, and the app might read the last.
-                  # This leaves one line. Add an entry for each header that a limit is keyed on.
+                  # Only Tidegate may set these, even while it is down.
                   - name: envoy.filters.http.header_mutation
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation
                       mutations:
                         request_mutations:
-                          - append: {header: {key: x-api-key, value: "%REQ(x-api-key)%"}, append_action: OVERWRITE_IF_EXISTS, keep_empty_value: true}
-                  - name: envoy.filters.http.ratelimit
+                          - remove_on_match: {key_matcher: {safe_regex: {regex: "x[-_]tidegate[-_].*"}}}
+                  - name: envoy.filters.http.ext_proc
                     typed_config:
-                      "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimit
-                      domain: gateway
-                      # Tidegate refuses what would have to wait longer, so keep this above any `max_wait`.
-                      timeout: 0.25s
-                      failure_mode_deny: false
-                      rate_limited_as_resource_exhausted: true
-                      rate_limit_service:
-                        transport_api_version: V3
-                        grpc_service:
-                          envoy_grpc: {cluster_name: tidegate}
-                          # initial_metadata: [{key: x-tidegate-token, value: TOKEN}]
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.ext_proc.v3.ExternalProcessor
+                      failure_mode_allow: true
+                      message_timeout: 0.25s
+                      # Tidegate asks for this much time when a request has to wait.
+                      max_message_timeout: 300s
+                      # Asking for trailers keeps the stream open until the response ends. No body is sent.
+                      processing_mode: {response_trailer_mode: SEND}
+                      request_attributes: [source.address]
+                      grpc_service:
+                        envoy_grpc: {cluster_name: tidegate}
+                        initial_metadata:
+                          - {key: x-tidegate-attribute-domain, value: gateway}
+                          # - {key: x-tidegate-token, value: TOKEN}
                   - name: envoy.filters.http.router
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
@@ -71,7 +60,9 @@ static_resources:
       typed_extension_protocol_options:
         envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
           "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
-          explicit_http_config: {http2_protocol_options: {}}
+          explicit_http_config:
+            # Without pings, Tidegate would close a connection whose streams are all quiet, and release their permits.
+            http2_protocol_options: {connection_keepalive: {interval: 60s, timeout: 10s}}
       load_assignment:
         cluster_name: tidegate
         endpoints:

@@ -11,4 +11,4 @@ services:
       - {name: all, paths: [/]}
 plugins:
   - name: tidegate
-    config: {host: 127.0.0.1, port: 8080, timeout_ms: 1000, fail_open: true}
+    config: {host: 127.0.0.1, port: 8080, timeout_ms: 10000, fail_open: true}

@@ -27,7 +27,7 @@ spec:
         - name: tidegate
           image: tidegate:0.1.0
           args: [serve, /etc/tidegate/policy.yaml, "--proxy=[::]:8000", "--upstream=http://127.0.0.1:3000",
-                 --grpc=off, --state=off, --threads=1, --max-memory=16MiB, --max-connections=1000]
+                 --grpc=off, --spoe=off, --reports=off, --state=off, --threads=1, --max-memory=16MiB, --max-connections=1000]
           ports: [{name: http, containerPort: 8000}]
           readinessProbe: {httpGet: {path: /health, port: http}}
           lifecycle: {preStop: {sleep: {seconds: 5}}}

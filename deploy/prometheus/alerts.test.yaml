@@ -18,6 +18,11 @@ tests:
       - {series: 'tidegate_reload_ok{job="well"}', values: 1x15}
       - {series: 'tidegate_breakers_open{job="sick", limit="orders"}', values: 1x15}
       - {series: 'tidegate_breakers_open{job="well", limit="orders"}', values: 0x15}
+      - {series: 'tidegate_skipped_total{job="sick", limit="logins", reason="no_outcome"}', values: 0+5x15}
+      - {series: 'tidegate_skipped_total{job="well", limit="logins", reason="missing_key"}', values: 0+5x15}
+      - {series: 'tidegate_tickets_total{job="sick", end="lapsed"}', values: 0+10x15}
+      - {series: 'tidegate_tickets_total{job="well", end="lapsed"}', values: 0+1x15}
+      - {series: 'tidegate_tickets_total{job="well", end="finished"}', values: 0+99x15}
     promql_expr_test:
       - expr: count by (alertname, job) (ALERTS{alertstate="firing"})
         eval_time: 12m
@@ -27,3 +32,5 @@ tests:
           - {labels: '{alertname="TidegateRedisDown", job="sick"}', value: 1}
           - {labels: '{alertname="TidegateReloadFailed", job="sick"}', value: 1}
           - {labels: '{alertname="TidegateBreakerOpen", job="sick"}', value: 1}
+          - {labels: '{alertname="TidegateLimitNotEnforced", job="sick"}', value: 1}
+          - {labels: '{alertname="TidegateReportsLost", job="sick"}', value: 1}

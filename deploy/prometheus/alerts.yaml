@@ -37,3 +37,17 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The breaker {{ $labels.limit }} keeps refusing requests.
+      - alert: TidegateLimitNotEnforced
+        expr: rate(tidegate_skipped_total{reason="no_outcome"}[5m]) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The limit {{ $labels.limit }} matches requests whose gateway does not report how they end, or what they cost.
+      - alert: TidegateReportsLost
+        expr: |
+          sum by (job) (rate(tidegate_tickets_total{end="lapsed"}[5m]))
+            / sum by (job) (rate(tidegate_tickets_total[5m])) > 0.05
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: More than 5% of tickets are not finished within their hold. A gateway's reports may not be arriving.

@@ -14,6 +14,8 @@ http:
         address: http://127.0.0.1:8080/v1/auth
         # With `true`, whoever the entry point trusts can pick the path and method that are limited.
         trustForwardHeader: false
+        # These are the policy's `backend_headers`.
+        authResponseHeadersRegex: ^X-Tidegate-
         maxResponseBodySize: 1048576
   services:
     app:

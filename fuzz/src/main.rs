@@ -17,7 +17,7 @@ use tidegate::{
 
 type Target = fn(&[u8]);
 
-const TARGETS: [(&str, Target); 8] = [
+const TARGETS: [(&str, Target); 9] = [
     ("rates", rates),
     ("patterns", patterns),
     ("paths", paths),
@@ -26,6 +26,7 @@ const TARGETS: [(&str, Target); 8] = [
     ("logs", logs),
     ("nginx", nginx),
     ("state", state),
+    ("gateways", gateways),
 ];
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
@@ -181,4 +182,10 @@ fn state(input: &[u8]) {
     let mut again = Vec::new();
     engine.save_state(&mut again).expect("memory");
     assert!(!matches!(SavedState::new(again), Err(tidegate::operate::StateError::Damaged)));
+}
+
+/// A report's datagram, and HAProxy's frames.
+fn gateways(input: &[u8]) {
+    let (is_report, checks) = tidegate_cli::read_as_gateway_input(input);
+    assert!(checks <= input.len() && (!is_report || input.contains(&b'=')));
 }

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use super::{
-    OFFERED, Rig, SERVICE, WORKERS,
+    Front, OFFERED, Rig, SERVICE, WORKERS,
     backend::{Backend, Gate},
     load::{self, Answer, TIMEOUT},
     p99,
@@ -16,6 +16,7 @@ const PHASES: [usize; 3] = [WORKERS, WORKERS / 2, WORKERS];
 const PHASE_SECONDS: usize = 20;
 /// Figures are taken over the rest of each phase.
 const SETTLING_SECONDS: usize = 10;
+const AUTO: &str = "{name: l, concurrency: auto}";
 
 /// One run, second by second.
 struct Run {
@@ -33,7 +34,7 @@ impl Run {
 }
 
 fn measure(
-    name: &str,
+    (name, front): (&str, Front),
     limit: &str,
     gradient2: bool,
     offered: f64,
@@ -45,7 +46,7 @@ fn measure(
     } else {
         Gate::None
     }));
-    let rig = Rig::start(limit, &backend);
+    let rig = Rig::start(front, limit, &backend);
     let change_capacity = async {
         for &workers in phases {
             backend.set_workers(workers);
@@ -64,38 +65,20 @@ fn measure(
     Run { name: name.to_owned(), seconds }
 }
 
-pub(crate) fn run() {
-    let unloaded =
-        measure("", "", false, OFFERED / 40.0, &[WORKERS], 4).over(1..4).1.expect("answers");
-    println!(
-        "{OFFERED} requests a second through the proxy, to {WORKERS} workers that take {SERVICE:?}; unloaded p99 {unloaded:.0?}"
-    );
-    let capacity = |workers: usize| workers as f64 / SERVICE.as_secs_f64();
-    let fixed = |most: usize, phases: &[usize], seconds| {
-        measure(
-            &format!("fixed at {most}"),
-            &format!("{{name: l, concurrency: {most}}}"),
-            false,
-            OFFERED,
-            phases,
-            seconds,
-        )
-    };
-    // Tuned as a person would: the lowest that keeps the healthy backend busy.
-    let is_enough =
-        |most: &usize| fixed(*most, &[WORKERS], 3).over(1..3).0 >= 0.98 * capacity(WORKERS);
-    let tuned = (WORKERS..2 * WORKERS).step_by(2).find(is_enough).unwrap_or(2 * WORKERS);
+fn unloaded_p99() -> Duration {
+    let run = measure(("", Front::Proxy), "", false, OFFERED / 40.0, &[WORKERS], 4);
+    run.over(1..4).1.expect("answers")
+}
 
-    let runs = [
-        measure("no limit", "", false, OFFERED, &PHASES, PHASE_SECONDS),
-        fixed(tuned, &PHASES, PHASE_SECONDS),
-        measure("Gradient2", "", true, OFFERED, &PHASES, PHASE_SECONDS),
-        measure("auto", "{name: l, concurrency: auto}", false, OFFERED, &PHASES, PHASE_SECONDS),
-    ];
+fn capacity(workers: usize) -> f64 {
+    workers as f64 / SERVICE.as_secs_f64()
+}
+
+fn print(runs: &[Run], unloaded: Duration) {
     println!(
         "Share of capacity served and p99 over unloaded, from {SETTLING_SECONDS} s after: the start, halving, returning"
     );
-    for run in &runs {
+    for run in runs {
         print!("{:<12}", run.name);
         for (phase, workers) in PHASES.into_iter().enumerate() {
             let (served, p99) =
@@ -106,6 +89,40 @@ pub(crate) fn run() {
         }
         println!();
     }
+}
+
+pub(super) fn behind_each(fronts: &[Front]) {
+    let auto = |&front| {
+        measure((&format!("{front:?}"), front), AUTO, false, OFFERED, &PHASES, PHASE_SECONDS)
+    };
+    print(&fronts.iter().map(auto).collect::<Vec<_>>(), unloaded_p99());
+}
+
+pub(crate) fn run() {
+    let unloaded = unloaded_p99();
+    println!(
+        "{OFFERED} requests a second through the proxy, to {WORKERS} workers that take {SERVICE:?}; unloaded p99 {unloaded:.0?}"
+    );
+    let fixed = |most: usize, phases: &[usize], seconds| {
+        let (name, limit) =
+            (format!("fixed at {most}"), format!("{{name: l, concurrency: {most}}}"));
+        measure((&name, Front::Proxy), &limit, false, OFFERED, phases, seconds)
+    };
+    // Tuned as a person would: the lowest that keeps the healthy backend busy.
+    let is_enough =
+        |most: &usize| fixed(*most, &[WORKERS], 3).over(1..3).0 >= 0.98 * capacity(WORKERS);
+    let tuned = (WORKERS..2 * WORKERS).step_by(2).find(is_enough).unwrap_or(2 * WORKERS);
+
+    let in_phases = |name, limit, gradient2| {
+        measure((name, Front::Proxy), limit, gradient2, OFFERED, &PHASES, PHASE_SECONDS)
+    };
+    let runs = [
+        in_phases("no limit", "", false),
+        fixed(tuned, &PHASES, PHASE_SECONDS),
+        in_phases("Gradient2", "", true),
+        in_phases("auto", AUTO, false),
+    ];
+    print(&runs, unloaded);
     save_plot("overload.svg", plot(&runs));
 }
 

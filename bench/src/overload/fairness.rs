@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use super::{
-    OFFERED, Rig, SERVICE, WORKERS,
+    Front, OFFERED, Rig, SERVICE, WORKERS,
     backend::{Backend, DEAR_TENANT, Gate},
     load::{self, Answer},
     p99,
@@ -33,8 +33,10 @@ const WAYS: [Way; 4] = [
     ),
     // Kubernetes's queues hold 50 by default, which here would be a wait of eight seconds.
     ("shuffle sharding", "", || Gate::Queues(Queues::new(SEATS, 64, 8, 4))),
-    ("fair_by", "{name: l, concurrency: auto, fair_by: header.x-tenant}", || Gate::None),
+    FAIR,
 ];
+const FAIR: Way =
+    ("fair_by", "{name: l, concurrency: auto, fair_by: header.x-tenant}", || Gate::None);
 
 struct Figures {
     /// Of the modest tenants' requests.
@@ -44,8 +46,19 @@ struct Figures {
     busy: f64,
 }
 
+impl Figures {
+    fn slowdown(&self, unloaded: Duration) -> Option<f64> {
+        self.p99.map(|p99| p99.div_duration_f64(unloaded))
+    }
+}
+
 /// Sends each tenant's requests at random times, at its rate. Returns who sent what after settling, and the answers to those.
-fn offer(limit: &str, gate: Gate, rates: &[(usize, f64)]) -> (Vec<usize>, Vec<Answer>) {
+fn offer(
+    front: Front,
+    limit: &str,
+    gate: Gate,
+    rates: &[(usize, f64)],
+) -> (Vec<usize>, Vec<Answer>) {
     let (mut random, mut schedule) = (fastrand::Rng::with_seed(1), Vec::new());
     for &(tenant, rate) in rates {
         let times =
@@ -57,18 +70,18 @@ fn offer(limit: &str, gate: Gate, rates: &[(usize, f64)]) -> (Vec<usize>, Vec<An
         schedule.iter().filter(|(due, _)| *due >= SETTLING).map(|(_, tenant)| *tenant).collect();
     let backend = Arc::new(Backend::new(gate));
     backend.set_workers(WORKERS);
-    let rig = Rig::start(limit, &backend);
+    let rig = Rig::start(front, limit, &backend);
     (sent, rig.runtime.block_on(load::offer(rig.port, schedule)))
 }
 
-fn measure((_, limit, gate): Way, floods: usize) -> Figures {
+fn measure(front: Front, (_, limit, gate): Way, floods: usize) -> Figures {
     // A modest tenant asks for half of an equal share, and the floods make up the rest of the load.
     let modest_rate = CAPACITY / (MODEST + floods.max(1)) as f64 / 2.0;
     let flood_rate = (OFFERED - MODEST as f64 * modest_rate) / floods as f64;
     let rates: Vec<_> = (0..MODEST + floods)
         .map(|tenant| (tenant, if tenant < MODEST { modest_rate } else { flood_rate }))
         .collect();
-    let (sent, answers) = offer(limit, gate(), &rates);
+    let (sent, answers) = offer(front, limit, gate(), &rates);
     let modest = answers.iter().filter(|answer| answer.tenant < MODEST && answer.due >= SETTLING);
     let latencies: Vec<_> = modest.map(|answer| answer.latency).collect();
     let in_period = answers.iter().filter(|answer| (SETTLING..LENGTH).contains(&answer.at)).count();
@@ -92,7 +105,7 @@ fn shares(concurrency: &str) {
     );
     let backend = Arc::new(Backend::new(Gate::None));
     backend.set_workers(WORKERS);
-    let rig = Rig::start(&limit, &backend);
+    let rig = Rig::start(Front::Proxy, &limit, &backend);
     let served = rig.runtime.block_on(load::keep_busy(
         rig.port,
         &[dear, dear + 1, dear + 2],
@@ -110,28 +123,38 @@ fn shares(concurrency: &str) {
     );
 }
 
-pub(crate) fn run() {
-    let unloaded = measure(("", "", || Gate::None), 0).p99.expect("answers");
+/// Prints the heading, and returns the p99 of an unloaded backend.
+fn begin_table() -> Duration {
+    let unloaded = measure(Front::Proxy, ("", "", || Gate::None), 0).p99.expect("answers");
     println!(
-        "{OFFERED} requests a second through the proxy, to {WORKERS} workers that take {SERVICE:?}; unloaded p99 {unloaded:.0?}"
+        "{OFFERED} requests a second, to {WORKERS} workers that take {SERVICE:?}; unloaded p99 {unloaded:.0?}"
     );
     println!(
         "The modest tenants' share served and p99 over unloaded, and how busy the backend is, with {FLOODS:?} floods"
     );
-    let slowdown = |figures: &Figures| figures.p99.map(|p99| p99.div_duration_f64(unloaded));
-    let rows = WAYS.map(|way| {
-        let row = FLOODS.map(|floods| measure(way, floods));
-        let cell = |one: &Figures| {
-            format!(
-                "{:>6.1}% {:>5.1}x {:>4.0}%",
-                100.0 * one.served,
-                slowdown(one).unwrap_or(f64::NAN),
-                100.0 * one.busy
-            )
-        };
-        println!("{:<17}{}", way.0, row.each_ref().map(cell).join("  |"));
-        row
-    });
+    unloaded
+}
+
+fn measure_row(name: &str, front: Front, way: Way, unloaded: Duration) -> [Figures; 3] {
+    let row = FLOODS.map(|floods| measure(front, way, floods));
+    let cell = |one: &Figures| {
+        let slowdown = one.slowdown(unloaded).unwrap_or(f64::NAN);
+        format!("{:>6.1}% {slowdown:>5.1}x {:>4.0}%", 100.0 * one.served, 100.0 * one.busy)
+    };
+    println!("{name:<17}{}", row.each_ref().map(cell).join("  |"));
+    row
+}
+
+pub(super) fn behind_each(fronts: &[Front]) {
+    let unloaded = begin_table();
+    for &front in fronts {
+        measure_row(&format!("{front:?}"), front, FAIR, unloaded);
+    }
+}
+
+pub(crate) fn run() {
+    let unloaded = begin_table();
+    let rows = WAYS.map(|way| measure_row(way.0, Front::Proxy, way, unloaded));
     let chart = |title, most, figure: &dyn Fn(&Figures) -> Option<f64>| {
         let line = |row: &[Figures; 3]| {
             (0..row.len()).filter_map(|at| Some((at as f64, figure(&row[at])?))).collect()
@@ -142,7 +165,9 @@ pub(crate) fn run() {
         chart("The modest tenants' requests that were served, in %", 100.0, &|one| {
             Some(100.0 * one.served)
         }),
-        chart("Their 99th percentile, over that of an unloaded backend", 20.0, &slowdown),
+        chart("Their 99th percentile, over that of an unloaded backend", 20.0, &|one| {
+            one.slowdown(unloaded)
+        }),
         chart("How busy the backend was, in %", 100.0, &|one| Some(100.0 * one.busy)),
     ];
     let ticks: Vec<_> = FLOODS

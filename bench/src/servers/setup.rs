@@ -1,12 +1,12 @@
 //! Starts Tidegate, nginx and Limitador with the same job: a limit for each user that is never reached.
 
-use std::{fs, path::PathBuf, process::Command};
+use std::{path::PathBuf, process::Command};
 
 use tempfile::TempDir;
 use tidegate_testkit::{Program, free_port, tool};
 
 use super::callers::{Frontend, Target};
-use crate::process::{pinned, tidegate};
+use crate::process::{NGINX_FLAGS, folder_with, nginx_folder, pinned, tidegate};
 
 pub(super) const WINDOW: &str = "rate: 100000000/h, algorithm: fixed_window";
 
@@ -21,14 +21,6 @@ pub(super) fn policy(numbers: &str) -> String {
     format!(
         "attributes: {{user: {{from: header.x-user}}}}\nlimits:\n- {{name: per-user, key: user, {numbers}}}\n"
     )
-}
-
-fn folder_with(files: &[(&str, &str)]) -> TempDir {
-    let folder = tempfile::tempdir().expect("a folder");
-    files
-        .iter()
-        .for_each(|(name, text)| fs::write(folder.path().join(name), text).expect("a file"));
-    folder
 }
 
 impl Server {
@@ -47,7 +39,7 @@ impl Server {
             (folder_with(files), [(); 3].map(|()| free_port()));
         let backend = backend.ports[0];
         let arguments = format!(
-            "serve policy.yaml --admin 0 --listen {http} --grpc {grpc} --proxy {proxy} --upstream http://127.0.0.1:{backend} {flags}"
+            "serve policy.yaml --admin 0 --spoe 0 --listen {http} --grpc {grpc} --proxy {proxy} --upstream http://127.0.0.1:{backend} {flags}"
         );
         Self { program: pinned(&tidegate(), &arguments, grpc, folder.path()), ports, folder }
     }
@@ -71,7 +63,8 @@ impl Server {
     pub(super) fn nginx(backend: &Self) -> Self {
         let ports @ [http, _, proxy] = [(); 3].map(|()| free_port());
         let folder = nginx_folder(&format!(
-            r#"limit_req_zone $http_x_user zone=users:64m rate=100000r/s;
+            r#"access_log off;
+            limit_req_zone $http_x_user zone=users:64m rate=100000r/s;
             limit_req zone=users burst=1000000 nodelay;
             add_header X-RateLimit-Limit 100000000;
             add_header X-RateLimit-Remaining 99999999;
@@ -98,25 +91,12 @@ impl Server {
     /// What the proxies pass requests on to.
     pub(super) fn backend() -> Self {
         let port = free_port();
-        let folder = nginx_folder(&format!("server {{ listen 127.0.0.1:{port}; return 200 ok; }}"));
+        let folder = nginx_folder(&format!(
+            "access_log off; server {{ listen 127.0.0.1:{port}; return 200 ok; }}"
+        ));
         let mut command = Command::new(tool("nginx/bin/nginx"));
         let program =
             Program::start(command.args(NGINX_FLAGS.split(' ')).current_dir(folder.path()), port);
         Self { program, ports: [port; 3], folder }
     }
-}
-
-const NGINX_FLAGS: &str = "-p . -c nginx.conf -e stderr";
-
-fn nginx_folder(http: &str) -> TempDir {
-    let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
-        .map(|kind| format!("{kind}_temp_path {kind};"))
-        .concat();
-    let main = "daemon off; master_process off; pid nginx.pid; events { worker_connections 1000; }";
-    folder_with(&[(
-        "nginx.conf",
-        &format!(
-            "{main} http {{ access_log off; keepalive_requests 1000000000; {temporary}\n{http} }}"
-        ),
-    )])
 }

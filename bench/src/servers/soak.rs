@@ -41,7 +41,7 @@ impl Node {
     fn start(&self, folder: &Path, flags: &str) -> Program {
         let [api, admin, proxy] = self.ports;
         let arguments = format!(
-            "serve policy.yaml --threads 1 --grpc off --listen {api} --admin {admin} --proxy {proxy} {flags}"
+            "serve policy.yaml --threads 1 --grpc off --spoe off --listen {api} --admin {admin} --proxy {proxy} {flags}"
         );
         let mut command = Command::new(tidegate());
         command.args(arguments.split(' ')).current_dir(folder).env("XDG_STATE_HOME", folder);

@@ -25,7 +25,7 @@ use commands::{check, demo, explain, serve, test};
 #[derive(Parser)]
 #[command(name = "tidegate", version, after_help = "New here? Run `tidegate demo`.")]
 enum Command {
-    /// Enforce a policy: the JSON API, forward-auth, Envoy gRPC and, with --upstream, a reverse proxy
+    /// Enforce a policy: the JSON API, forward-auth, Envoy, HAProxy and, with --upstream, a reverse proxy
     Serve(Box<serve::Args>),
     /// Run a small API behind the proxy, and show what to try
     Demo(Box<demo::Args>),
@@ -94,4 +94,10 @@ pub fn run(
         }
         ExitCode::from(commands::BAD_INPUT)
     })
+}
+
+/// Reads bytes as a gateway's datagram and as HAProxy's frames. It is public so that it can be fuzzed.
+#[doc(hidden)]
+pub fn read_as_gateway_input(bytes: &[u8]) -> (bool, usize) {
+    (frontends::completions::Line::parse(bytes).is_some(), frontends::haproxy::count_checks(bytes))
 }

@@ -128,7 +128,7 @@ pub use {
     envoy::{Call, CallDecision, Descriptor, DescriptorStatus},
     policy::attributes::{address::parse_address, fields::decode_text},
     request::parse_cost,
-    ticket::{TicketError, TicketRegistry},
+    ticket::{Report, TicketError, TicketRegistry},
 };
 
 /// For whoever runs an [`Engine`]: its [figures](Engine::stats), and [bans, overrides and resets](Engine::admin).

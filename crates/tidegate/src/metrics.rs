@@ -35,7 +35,7 @@ pub struct LimitStats {
     pub shadow_refused: u64,
     /// Requests that it skipped, as a part of its key was absent.
     pub missing_key: u64,
-    /// Requests that it skipped, as their frontend cannot say how they complete.
+    /// Requests that it skipped or could not settle, as their gateway does not report how they complete.
     pub unheard: u64,
     /// It has `adapt` and has had requests, but none of the signals that it names can be read.
     pub lacks_signal: bool,

@@ -1,12 +1,12 @@
 //! The flags of the admin port, which `serve` and `demo` share.
 
-use std::{net::Ipv4Addr, path::PathBuf, sync::Arc};
+use std::{path::PathBuf, sync::Arc};
 
 use super::read_token;
 use crate::{
     frontends::admin::{Admin, AdminToken, Audit},
     json_lines::JsonLines,
-    net::{OptionalAddress, ServerTls},
+    net::{Address, OptionalAddress, ServerTls},
     server::{Http, JournalFile, Server},
 };
 
@@ -52,11 +52,8 @@ impl AdminArgs {
             journal,
         };
         // On loopback a certificate would only be in the way.
-        let is_exposed = self
-            .admin
-            .and_then(|admin| admin.0)
-            .is_some_and(|admin| !admin.ip().to_canonical().is_loopback());
-        let (tls, default) = (tls.filter(|_| is_exposed), (Ipv4Addr::LOCALHOST, 8082).into());
+        let is_exposed = self.admin.as_ref().is_some_and(OptionalAddress::is_exposed);
+        let (tls, default) = (tls.filter(|_| is_exposed), Address::loopback(8082));
         let address =
             server.open_optional("--admin", (self.admin, default), tls.clone(), || {
                 Http::new(admin.clone())

@@ -1,7 +1,6 @@
 //! `tidegate serve`
 
 use std::{
-    net::{Ipv4Addr, SocketAddr},
     path::{Path, PathBuf},
     process::ExitCode,
     sync::Arc,
@@ -15,13 +14,15 @@ use super::{admin_args::AdminArgs, redis_args::RedisCredentialArgs};
 use crate::{
     frontends::{
         api::{Access, Api},
+        completions::Completions,
         envoy::{Grpc, RateLimitService},
+        haproxy::Agent,
         proxy::{Proxy, ProxySettings},
     },
     json_lines::JsonLines,
     kubernetes::KubernetesArgs,
     monitor::{Monitor, RefusalLog},
-    net::{OptionalAddress, Origin, ServerTls, parse_listen_address},
+    net::{Address, OptionalAddress, Origin, ServerTls},
     policy_source::PolicySource,
     server::{
         FleetFile, FleetKeeper, Http, Keeper, Log, Server, ServerArgs, Service, StateFile,
@@ -94,7 +95,7 @@ impl StateArgs {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Redis")]
 struct RedisArgs {
-    /// Share counters through redis://, rediss://, redis+cluster:// or redis+sentinel:// [default: in memory]
+    /// Share counters through redis://, rediss://, redis+cluster://, redis+sentinel:// or unix:PATH [default: in memory]
     #[arg(long, env = "TIDEGATE_REDIS", value_name = "URL", hide_env_values = true)]
     redis: Option<String>,
     /// How long Redis may stay silent before on_store_error takes over
@@ -111,11 +112,17 @@ struct RedisArgs {
 #[command(next_help_heading = "Decision API")]
 struct ApiArgs {
     /// Where to serve /v1/*, /healthz and /readyz. Off loopback it needs --token, --tls-client-ca or --trust-network
-    #[arg(long, env = "TIDEGATE_LISTEN", value_name = "ADDRESS", default_value = "127.0.0.1:8080", value_parser = parse_listen_address)]
-    listen: SocketAddr,
-    /// Where to serve Envoy's RateLimitService, or `off`. It has the same guards and TLS as --listen [default: 127.0.0.1:8081]
+    #[arg(long, env = "TIDEGATE_LISTEN", value_name = "ADDRESS", default_value = "127.0.0.1:8080")]
+    listen: Address,
+    /// Where to serve Envoy's ext_proc and RateLimitService, or `off`. It has the same guards and TLS as --listen [default: 127.0.0.1:8081]
     #[arg(long, env = "TIDEGATE_GRPC", value_name = "ADDRESS")]
     grpc: Option<OptionalAddress>,
+    /// Where to serve HAProxy's SPOE, or `off`. It has the same guards and TLS as --listen [default: 127.0.0.1:8083]
+    #[arg(long, env = "TIDEGATE_SPOE", value_name = "ADDRESS")]
+    spoe: Option<OptionalAddress>,
+    /// Where gateways report how requests end, in datagrams, or `off` [default: the address of --listen, over UDP]
+    #[arg(long, env = "TIDEGATE_REPORTS", value_name = "ADDRESS")]
+    reports: Option<OptionalAddress>,
     /// Give Envoy only the statuses, and no headers or body for its clients
     #[arg(long, env = "TIDEGATE_GRPC_BARE", value_parser = clap::builder::BoolishValueParser::new())]
     grpc_bare: bool,
@@ -143,9 +150,9 @@ struct ApiArgs {
 #[command(next_help_heading = "Reverse proxy")]
 struct ProxyArgs {
     /// Where clients reach the proxy
-    #[arg(long, env = "TIDEGATE_PROXY", value_name = "ADDRESS", requires = "upstream", value_parser = parse_listen_address)]
-    proxy: Option<SocketAddr>,
-    /// The backend: http://, https://, or h2c:// for HTTP/2 without TLS
+    #[arg(long, env = "TIDEGATE_PROXY", value_name = "ADDRESS", requires = "upstream")]
+    proxy: Option<Address>,
+    /// The backend: http://, https://, h2c:// for HTTP/2 without TLS, or unix:PATH
     #[arg(long, env = "TIDEGATE_UPSTREAM", value_name = "URL", requires = "proxy")]
     upstream: Option<String>,
     /// Send the backend this Host instead of the client's
@@ -175,9 +182,9 @@ impl ApiArgs {
     fn access(&self) -> anyhow::Result<Access> {
         let token = super::read_token(self.token.clone(), self.token_file.as_deref())?;
         let access = Access::new(token.as_deref(), self.tls_client_ca.is_some())?;
-        let mut ports =
-            [Some(self.listen), self.grpc.and_then(|grpc| grpc.0)].into_iter().flatten();
-        if let Some(exposed) = ports.find(|port| !port.ip().to_canonical().is_loopback())
+        let optional = [&self.grpc, &self.spoe].into_iter().flatten().flat_map(|port| &port.0);
+        if let Some(exposed) =
+            [&self.listen].into_iter().chain(optional).find(|port| port.is_exposed())
             && access.is_open()
             && !self.trust_network
         {
@@ -216,7 +223,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         let loss = "a restart while Redis is down will forget what this node admitted meanwhile";
         fleet_file = state.claim(named_after, FleetFile::at, default, loss)?;
     } else {
-        let addresses = proxy.proxy.into_iter().chain([api.listen]);
+        let addresses = proxy.proxy.iter().chain([&api.listen]).cloned();
         let default = || StateFile::for_service(Service::new(named_after, addresses)?);
         state_file = state.claim(
             named_after,
@@ -253,7 +260,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
 
     let tls = ServerTls::from_flags(api.tls_cert, api.tls_key, api.tls_client_ca)?;
     let lifecycle = server.lifecycle();
-    server.open("--listen", api.listen, tls.clone(), || {
+    let listen = server.open("--listen", &api.listen, tls.clone(), || {
         Http::new(Api::new(engine.clone(), access.clone(), lifecycle.clone()))
     })?;
 
@@ -272,22 +279,26 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         });
         let tls = ServerTls::from_flags(proxy.proxy_tls_cert, proxy.proxy_tls_key, None)?;
         let proxy_protocol = proxy.proxy_protocol.then(|| engine.clone());
-        server.open("--proxy", address, Transport { proxy_protocol, tls }, || {
+        server.open("--proxy", &address, Transport { proxy_protocol, tls }, || {
             Http::new(Proxy::new(engine.clone(), settings.clone(), lifecycle.clone()))
         })?;
     }
     // Last, so that a port that was asked for wins over their defaults.
-    server.open_optional(
-        "--grpc",
-        (api.grpc, (Ipv4Addr::LOCALHOST, 8081).into()),
-        tls.clone(),
-        || {
-            Grpc::new(
-                RateLimitService::new(engine.clone(), !api.grpc_bare),
-                access.clone(),
-                &lifecycle,
-            )
-        },
+    server.open_optional("--grpc", (api.grpc, Address::loopback(8081)), tls.clone(), || {
+        Grpc::new(RateLimitService::new(engine.clone(), !api.grpc_bare), access.clone(), &lifecycle)
+    })?;
+    server.open_optional("--spoe", (api.spoe, Address::loopback(8083)), tls.clone(), || {
+        Agent::new(engine.clone(), access.clone(), monitor.clone())
+    })?;
+    let beside_listen = match listen {
+        Address::Unix(path) => Address::Unix(path.with_added_extension("reports")),
+        address => address,
+    };
+    let completions = Completions::new(engine.clone(), monitor.clone())?;
+    server.open_datagrams(
+        (Completions::NAME, "--reports"),
+        (api.reports, beside_listen),
+        |socket| completions.receive(socket),
     )?;
     let (link, _token) = admin.open(
         &mut server,

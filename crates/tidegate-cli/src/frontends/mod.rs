@@ -3,7 +3,10 @@
 pub(crate) mod admin;
 pub(crate) mod api;
 mod body;
+pub(crate) mod completions;
 pub(crate) mod envoy;
+mod gateway;
+pub(crate) mod haproxy;
 pub(crate) mod proxy;
 
 use tidegate::Engine;

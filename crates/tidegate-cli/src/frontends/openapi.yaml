@@ -100,6 +100,23 @@ paths:
       responses:
         "200": {description: Allowed}
         default: {description: The response to send the client}
+  /v1/start:
+    get:
+      operationId: start
+      summary: As /v1/auth, for a gateway that reports how the request ends.
+      parameters:
+        - {in: header, name: X-Forwarded-Uri, required: true, schema: {type: string}}
+        - {in: header, name: X-Forwarded-Method, schema: {type: string}}
+        - {in: header, name: X-Forwarded-Host, schema: {type: string}}
+        - {in: header, name: X-Forwarded-For, schema: {type: string}}
+        - {in: header, name: X-Tidegate-Request, description: The gateway's id for the request, schema: {type: string}}
+        - {in: header, name: X-Tidegate-Timeout, description: How long the gateway waits, schema: {type: string}}
+      responses:
+        "200":
+          description: Allowed
+          headers:
+            X-Tidegate-Ticket: {description: The ticket to report or `none`, schema: {type: string}}
+        default: {description: The response to send the client}
 
   /api/status:
     servers: &admin [{url: "http://127.0.0.1:8082"}]

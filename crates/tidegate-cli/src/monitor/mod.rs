@@ -29,6 +29,18 @@ use sampler::Sampler;
 pub(crate) const STATUSES: [u16; 4] = [200, 429, 403, 503];
 pub(crate) const BACKEND_CLASSES: [&str; 6] = ["1xx", "2xx", "3xx", "4xx", "5xx", "failed"];
 
+/// What became of a datagram that came to the port for reports.
+#[derive(Clone, Copy)]
+pub(crate) enum ReportResult {
+    Accepted,
+    UnknownTicket,
+    Malformed,
+    /// Redis stayed down, or too many came at once.
+    Dropped,
+}
+
+pub(crate) const REPORT_RESULTS: [&str; 4] = ["accepted", "unknown_ticket", "malformed", "dropped"];
+
 #[derive(Default)]
 pub(crate) struct Monitor {
     /// By [`STATUSES`].
@@ -39,6 +51,10 @@ pub(crate) struct Monitor {
     /// By [`BACKEND_CLASSES`].
     pub(crate) backend: Counts<6>,
     pub(crate) backend_latency: Timings,
+    /// By [`REPORT_RESULTS`].
+    pub(crate) reports: Counts<4>,
+    /// From HAProxy.
+    pub(crate) malformed_frames: AtomicU64,
     pub(crate) failed_reloads: AtomicU64,
     /// Until a reload works again.
     pub(crate) reload_error: Mutex<Option<String>>,

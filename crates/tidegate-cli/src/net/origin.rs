@@ -1,6 +1,12 @@
 //! Opening HTTP connections to one server.
 
-use std::{error::Error, io, path::Path, sync::Arc, time::Duration};
+use std::{
+    error::Error,
+    io,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, bail, ensure};
 use bytes::Bytes;
@@ -21,12 +27,12 @@ use rustls::pki_types::ServerName;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    net::TcpStream,
+    net::{TcpStream, UnixStream},
 };
 use tokio_rustls::TlsConnector;
 use tower::ServiceExt;
 
-use super::{HttpError, SEND_BUFFER_BYTES, STREAM_WINDOW, early_answer::EarlyAnswers};
+use super::{HttpError, SEND_BUFFER_BYTES, STREAM_WINDOW, as_tcp, early_answer::EarlyAnswers};
 
 /// The least that the HTTP/2 standard asks a server to allow.
 pub(crate) const STREAMS_PER_CONNECTION: usize = 100;
@@ -40,6 +46,8 @@ pub(crate) struct Origin {
     pub(crate) authority: Authority,
     host: String,
     port: u16,
+    /// If it is set, this is connected to in place of the host and port.
+    unix_socket: Option<PathBuf>,
     transport: Transport,
     connect_timeout: Duration,
     forward_proxy: Option<Intercept>,
@@ -82,7 +90,12 @@ impl Origin {
         trusted: Option<&Path>,
         connect_timeout: Duration,
     ) -> anyhow::Result<Self> {
-        let url: Uri = url.parse().context("write a URL like http://127.0.0.1:3000")?;
+        let (url, unix_socket) = match url.strip_prefix("unix:") {
+            Some(path) => ("http://localhost", Some(path.into())),
+            None => (url, None),
+        };
+        let url: Uri =
+            url.parse().context("write unix:PATH, or a URL like http://127.0.0.1:3000")?;
         let origin = Self::new(&url, trusted, connect_timeout)?;
         ensure!(
             url.path() == "/" && url.query().is_none(),
@@ -92,7 +105,7 @@ impl Origin {
             trusted.is_none() || origin.scheme() == Scheme::HTTPS,
             "--upstream-ca needs an https:// URL"
         );
-        Ok(origin)
+        Ok(Self { unix_socket, ..origin })
     }
 
     pub(crate) fn new(
@@ -130,10 +143,15 @@ impl Origin {
             authority: authority.clone(),
             host,
             port,
+            unix_socket: None,
             transport,
             connect_timeout,
             forward_proxy: None,
         })
+    }
+
+    pub(crate) fn on_unix_socket(self, path: PathBuf) -> Self {
+        Self { unix_socket: Some(path), ..self }
     }
 
     /// Has an `https://` server reached through `HTTPS_PROXY`, unless `NO_PROXY` names it.
@@ -155,6 +173,16 @@ impl Origin {
     }
 
     async fn open_socket(&self) -> io::Result<TcpStream> {
+        if let Some(path) = &self.unix_socket {
+            return as_tcp(UnixStream::connect(path).await?);
+        }
+        let stream = self.open_tcp().await?;
+        stream.set_nodelay(true)?;
+        SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE))?;
+        Ok(stream)
+    }
+
+    async fn open_tcp(&self) -> io::Result<TcpStream> {
         let Some(proxy) = &self.forward_proxy else {
             return TcpStream::connect((self.host.as_str(), self.port)).await;
         };
@@ -210,10 +238,7 @@ impl Origin {
     {
         let wanted = self.narrow(wanted);
         let connecting = async {
-            let stream = self.open_socket().await?;
-            stream.set_nodelay(true)?;
-            SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE))?;
-            let stream = EarlyAnswers(stream);
+            let stream = EarlyAnswers(self.open_socket().await?);
             let Transport::Tls { name, any, http1_only } = &self.transport else {
                 return Ok(handshake(stream, wanted == Protocols::Http2).await?);
             };

@@ -36,6 +36,7 @@ impl<S: AsyncRead + AsyncWrite + Send + Unpin + 'static> Stream for S {}
 pub(crate) trait Protocol: Send + Sync + 'static {
     /// For the log.
     const NAME: &'static str;
+    const SCHEME: &'static str = "http";
     /// False for a port that the public reaches, whose floods must leave memory for the others.
     const MAY_USE_RESERVE: bool = true;
     /// What a connection over the limit is sent before it is closed.

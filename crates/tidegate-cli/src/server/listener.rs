@@ -1,21 +1,15 @@
-//! A port's socket: binding it, and admitting as many connections as there is room for.
+//! Admits as many of a port's connections as there is room for.
 
-use std::{
-    io,
-    net::{Ipv4Addr, SocketAddr},
-    sync::Arc,
-    time::Duration,
-};
+use std::{io, sync::Arc, time::Duration};
 
-use socket2::SockRef;
 use tokio::{
     io::AsyncWriteExt,
-    net::{TcpListener, TcpSocket, TcpStream},
+    net::TcpStream,
     runtime::Handle,
     sync::{OwnedSemaphorePermit, Semaphore},
 };
 
-use super::{Lifecycle, Protocol, connection::Port};
+use super::{Lifecycle, Protocol, connection::Port, sockets::ListeningSocket};
 use crate::{
     log_throttle::LogThrottle,
     net::{CONNECTION_BYTES, ClientSocket, Reservation, TRAFFIC, admit_traffic, linger},
@@ -30,27 +24,8 @@ const ALWAYS_ADMITTED_BYTES: usize = 256 << 10;
 /// How many connections can be told at once that they are turned away. More are just closed.
 const MAX_TURNING_AWAY: usize = 1_024;
 
-/// `[::]` is every address of both families, or of IPv4 alone on a system that has no IPv6.
-pub(super) fn bind(address: SocketAddr) -> io::Result<TcpListener> {
-    let socket = match address {
-        SocketAddr::V4(_) => TcpSocket::new_v4()?,
-        SocketAddr::V6(_) => match TcpSocket::new_v6() {
-            Err(_) if address.ip().is_unspecified() => {
-                return bind((Ipv4Addr::UNSPECIFIED, address.port()).into());
-            }
-            socket => socket?,
-        },
-    };
-    if address.is_ipv6() {
-        SockRef::from(&socket).set_only_v6(false)?;
-    }
-    socket.set_reuseaddr(true)?;
-    socket.bind(address)?;
-    socket.listen(4_096)
-}
-
 pub(super) struct Listener<P> {
-    pub(super) socket: TcpListener,
+    pub(super) socket: ListeningSocket,
     /// Each worker, with its share of the port.
     pub(super) workers: Vec<(Handle, Arc<Port<P>>)>,
     pub(super) max_connections: usize,
@@ -88,8 +63,7 @@ impl<P: Protocol> Listener<P> {
                     let (port, stream) = (port.clone(), stream.into_std());
                     let serving = async move {
                         let stream = TcpStream::from_std(stream?)?;
-                        stream.set_nodelay(true)?;
-                        port.serve(ClientSocket::new(stream, place, memory), peer.ip()).await
+                        port.serve(ClientSocket::new(stream, place, memory), peer).await
                     };
                     self.lifecycle.work.spawn_on(serving, worker);
                 }

@@ -8,13 +8,13 @@ mod log;
 mod machine;
 mod memory;
 mod reload;
+mod sockets;
 mod state_file;
 mod upkeep;
 mod watch;
 mod workers;
 
 use std::{
-    net::SocketAddr,
     num::NonZeroUsize,
     sync::{Arc, atomic::AtomicBool},
     time::Duration,
@@ -23,6 +23,7 @@ use std::{
 use anyhow::Context;
 use tidegate::Engine;
 use tokio::{
+    net::UdpSocket,
     runtime::Runtime,
     signal::unix::{Signal, SignalKind, signal},
 };
@@ -31,7 +32,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use crate::{
     kubernetes::KubernetesArgs,
     monitor::Monitor,
-    net::{OptionalAddress, ServerTls},
+    net::{Address, OptionalAddress, ServerTls},
     policy_source::PolicySource,
 };
 use connection::Port;
@@ -46,6 +47,7 @@ pub(crate) use log::{Log, dropped_log_lines};
 pub(crate) use machine::process_usage;
 use memory::MemoryArgs;
 use reload::Target;
+use sockets::ListeningSocket;
 pub(crate) use state_file::{
     FleetFile, FleetKeeper, JournalFile, Keeper, Service, StateFile, create_private, state_folder,
 };
@@ -189,20 +191,16 @@ impl Server {
     pub(crate) fn open<P: Protocol>(
         &mut self,
         flag: &str,
-        address: SocketAddr,
+        address: &Address,
         transport: impl Into<Transport>,
         frontend: impl Fn() -> P,
-    ) -> anyhow::Result<SocketAddr> {
+    ) -> anyhow::Result<Address> {
         let transport: Transport = transport.into();
         let _in_runtime = self.runtime.enter();
-        let socket = listener::bind(address)
-            .with_context(|| format!("cannot listen on {address}; choose another with {flag}"))?;
-        let address = socket.local_addr()?;
-        tracing::info!(
-            "{} is on {}://{address}",
-            P::NAME,
-            if transport.tls.is_some() { "https" } else { "http" }
-        );
+        let (socket, address) =
+            ListeningSocket::bind(address).with_context(|| cannot_listen(address, flag))?;
+        let scheme = format!("{}{}", P::SCHEME, if transport.tls.is_some() { "s" } else { "" });
+        tracing::info!("{} is on {}", P::NAME, address.with_scheme(&scheme));
 
         let timeouts = (self.idle_timeout, self.send_timeout);
         let port = || Arc::new(Port::new(frontend(), transport.clone(), timeouts, &self.lifecycle));
@@ -218,24 +216,37 @@ impl Server {
         Ok(address)
     }
 
-    /// As [`open`](Self::open), for a port that is on unless it is turned off. A second server on one
-    /// machine goes without it, rather than fail over a port that nobody asked for.
+    /// As [`open`](Self::open), for a port that is on unless it is turned off.
     pub(crate) fn open_optional<P: Protocol>(
         &mut self,
         flag: &str,
-        (given, default): (Option<OptionalAddress>, SocketAddr),
+        (given, default): (Option<OptionalAddress>, Address),
         tls: Option<Arc<ServerTls>>,
         frontend: impl Fn() -> P,
-    ) -> anyhow::Result<Option<SocketAddr>> {
-        match given {
-            Some(OptionalAddress(address)) => {
-                address.map(|address| self.open(flag, address, tls, frontend)).transpose()
-            }
-            None => {
-                let warn = |error| tracing::warn!("{} is off: {error:#}", P::NAME);
-                Ok(self.open(flag, default, tls, frontend).map_err(warn).ok())
-            }
-        }
+    ) -> anyhow::Result<Option<Address>> {
+        open_unless_off(P::NAME, given, &default, |address| self.open(flag, address, tls, frontend))
+    }
+
+    /// Binds a socket for datagrams, which `receive` reads until the server drains. It has a thread of its own, since
+    /// datagrams are lost while their reader is busy.
+    pub(crate) fn open_datagrams<F: Future<Output = ()> + Send + 'static>(
+        &mut self,
+        (name, flag): (&str, &str),
+        (given, default): (Option<OptionalAddress>, Address),
+        receive: impl FnOnce(UdpSocket) -> F,
+    ) -> anyhow::Result<()> {
+        let open = |address: &Address| {
+            let thread = workers::start_thread("datagrams".into())?;
+            let _in_runtime = thread.enter();
+            let (socket, address) =
+                sockets::bind_datagrams(address).with_context(|| cannot_listen(address, flag))?;
+            tracing::info!("{name} is on {}", address.with_scheme("udp"));
+            let receiving =
+                self.lifecycle.draining.clone().run_until_cancelled_owned(receive(socket));
+            self.lifecycle.work.spawn_on(receiving, &thread);
+            Ok(address)
+        };
+        open_unless_off(name, given, &default, open).map(drop)
     }
 
     /// Serves until SIGTERM or SIGINT, then drains.
@@ -273,5 +284,22 @@ impl Server {
         });
         self.engine.leave_fleet();
         self.runtime.shutdown_background();
+    }
+}
+
+fn cannot_listen(address: &Address, flag: &str) -> String {
+    format!("cannot listen on {address}; choose another with {flag}")
+}
+
+/// A second server on one machine goes without a default port, rather than fail over one that nobody asked for.
+fn open_unless_off(
+    name: &str,
+    given: Option<OptionalAddress>,
+    default: &Address,
+    open: impl FnOnce(&Address) -> anyhow::Result<Address>,
+) -> anyhow::Result<Option<Address>> {
+    match given {
+        Some(OptionalAddress(address)) => address.as_ref().map(open).transpose(),
+        None => Ok(open(default).map_err(|error| tracing::warn!("{name} is off: {error:#}")).ok()),
     }
 }

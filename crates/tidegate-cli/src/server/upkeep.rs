@@ -25,11 +25,17 @@ pub(super) async fn run(engine: Arc<Engine>, monitor: Arc<Monitor>) {
         mimalloc::collect(true);
         let stats = engine.stats();
         monitor.add_point(&stats);
+        let [finished, lapsed] = engine.tickets().finished_and_lapsed();
+        if second.is_multiple_of(60) && finished == 0 && lapsed > 0 {
+            tracing::warn!(
+                "{lapsed} tickets have lapsed, and none has been finished. If a gateway took them, its reports do not arrive"
+            );
+        }
         for limit in stats.limits.iter().filter(|_| second.is_multiple_of(5)) {
             let name = &limit.name;
             if limit.unheard > 0 && said_unheard.insert(name.clone()) {
                 tracing::warn!(
-                    "`{name}` does not apply at forward-auth or over gRPC, as a gateway never says how a request ends"
+                    "`{name}` cannot be enforced on requests from a gateway that does not report how they end, or what they cost. Use the files under deploy/"
                 );
             }
             let checks = without_signal.entry(name.clone()).or_default();

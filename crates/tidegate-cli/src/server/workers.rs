@@ -9,17 +9,20 @@ pub(crate) fn runtime() -> io::Result<Runtime> {
     Builder::new_current_thread().enable_all().build()
 }
 
+pub(super) fn start_thread(name: String) -> io::Result<Handle> {
+    let runtime = runtime()?;
+    let handle = runtime.handle().clone();
+    thread::Builder::new()
+        .name(name)
+        .spawn(move || runtime.block_on(std::future::pending::<()>()))?;
+    Ok(handle)
+}
+
 pub(super) struct Workers(pub(super) Vec<Handle>);
 
 impl Workers {
     pub(super) fn start(threads: NonZeroUsize) -> io::Result<Self> {
-        let start = |number| {
-            let runtime = runtime()?;
-            let handle = runtime.handle().clone();
-            let thread = thread::Builder::new().name(format!("worker-{number}"));
-            thread.spawn(move || runtime.block_on(std::future::pending::<()>()))?;
-            Ok(handle)
-        };
+        let start = |number| start_thread(format!("worker-{number}"));
         (0..threads.get()).map(start).collect::<io::Result<_>>().map(Self)
     }
 

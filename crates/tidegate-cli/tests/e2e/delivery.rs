@@ -278,7 +278,7 @@ async fn a_log_that_nobody_reads_holds_up_nothing() {
     std::io::Write::write_all(&mut log, &vec![b'\n'; capacity as usize]).unwrap();
     let token = "0123456789abcdef";
     let flags = format!(
-        "TIDEGATE_ADMIN_TOKEN={token} serve policy.yaml --grpc off --listen {api} --admin {admin}"
+        "TIDEGATE_ADMIN_TOKEN={token} serve policy.yaml --grpc off --spoe off --listen {api} --admin {admin}"
     );
     let mut command = folder.command(&flags);
     let mut server =

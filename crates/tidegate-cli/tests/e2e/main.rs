@@ -28,4 +28,5 @@ mod same_decisions;
 mod spelling;
 mod support;
 mod tls;
+mod unix_sockets;
 mod work;

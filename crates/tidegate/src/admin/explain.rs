@@ -240,7 +240,7 @@ impl Trace<'_, '_, '_, '_> {
             );
         }
         if limit.needs_completion() {
-            reason += " (but not at a gateway, which never says how a request ends)";
+            reason += " (behind a gateway, only if that reports how requests end)";
         }
         if charge.is_shadow {
             reason += " (in shadow)";

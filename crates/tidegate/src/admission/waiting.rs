@@ -8,6 +8,7 @@ use super::{
     entry::{Position, by_limit},
 };
 use crate::{
+    policy::limit::Limit,
     queues::{Claim, Room, WaitQueues},
     snapshot::{Allowance, Role, Snapshot},
     tally::Metric,
@@ -15,6 +16,10 @@ use crate::{
 
 /// `auto` lets a trial call through as time passes, which wakes nobody.
 const ASK_AUTO_EVERY: Micros = SECOND / 4;
+
+/// A client's next request can overtake the report that its last one has ended. So behind a gateway, this many requests
+/// wait this long for a permit though their limit has no queue.
+const GRACE: (u64, Micros) = (4, 25_000);
 
 /// A permit or a fair rate's token that a request lacks, and may wait for.
 #[derive(Clone, Copy)]
@@ -128,7 +133,7 @@ impl Admission<'_> {
         };
         let at = self.entries.iter().position(is_main)?;
         let (claim, limit) = (self.entries[at].claim(self.arrival)?, entry.charge.spec());
-        let queue = limit.queue?;
+        let (room, max_wait) = self.queue_of(limit, &claim)?;
         let Retry::After(mut wait) = entry.answer?.outcome.retry()? else { return None };
         if limit.auto_min().is_some() {
             wait = wait.min(ASK_AUTO_EVERY);
@@ -136,18 +141,28 @@ impl Admission<'_> {
         let gives_up =
             self.summary.began.saturating_add(self.options.timeout.unwrap_or(Micros::MAX));
         let (deadline, retry_at) =
-            (gives_up.min(self.permits_since + queue.max_wait), now.saturating_add(wait));
+            (gives_up.min(self.permits_since + max_wait), now.saturating_add(wait));
         // A permit may come free at any moment, but a token comes no sooner than it is due.
         let may_come = claim.is_for_permits
             || entry.position == Position::BehindWithRoom
             || retry_at <= deadline;
+        (now < deadline && may_come).then_some(Lack { at, claim, room, deadline, retry_at })
+    }
+
+    /// How much may wait for a limit, and for how long.
+    fn queue_of(&self, limit: &Limit, claim: &Claim) -> Option<(Room, Micros)> {
+        let Some(queue) = limit.queue else {
+            // `auto` keeps more permits than the backend needs, so a late report costs it nothing.
+            let has_grace = self.options.completions_lag && limit.auto_min().is_none();
+            return has_grace.then_some((Room::Cost(claim.cost.saturating_mul(GRACE.0)), GRACE.1));
+        };
         let room = match queue.size {
             Some(size) => Room::Cost(size),
             None if queue.is_implied => Room::Short,
             None if limit.is_fair() => Room::Usual,
             None => Room::Cost(u64::MAX),
         };
-        (now < deadline && may_come).then_some(Lack { at, claim, room, deadline, retry_at })
+        Some((room, queue.max_wait))
     }
 
     /// Whether others are ahead of the request in this entry's queue.

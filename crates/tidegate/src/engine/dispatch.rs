@@ -57,6 +57,7 @@ impl Options {
             reporting: source.reporting(),
             settles: source.settles(),
             may_queue: true,
+            completions_lag: false,
             waits_for_turn: false,
             timeout: None,
         }
@@ -163,6 +164,9 @@ impl Engine {
         if options.reporting == Reporting::ByTicket && needs_ticket && self.tickets.is_full(now) {
             return Started::Decided(Results::default(), Some(Denial::NoRoomForTicket));
         }
+        if options.reporting == Reporting::Never && options.access != Access::Peek {
+            count_unsettled_costs(plan);
+        }
         let mut entries = Vec::with_capacity(plan.charges.len());
         entries.extend(
             plan.charges.iter().filter_map(|charge| Entry::new(charge, plan.tenant(charge), now)),
@@ -199,5 +203,14 @@ fn count_skipped_limits(plan: &Plan<'_>, snapshot: &Snapshot) {
             _ => continue,
         };
         snapshot.limit(note.limit).state.tally.note(event);
+    }
+}
+
+/// Where nobody reports the real cost, a limit with `settle_from` has only its estimate.
+fn count_unsettled_costs(plan: &Plan<'_>) {
+    for charge in plan.charges.iter().filter(|charge| charge.is_to_main_counter()) {
+        if charge.spec().settle_from.is_some() {
+            charge.binding.limit.tally.note(Metric::Unreported);
+        }
     }
 }

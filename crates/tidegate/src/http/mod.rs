@@ -15,6 +15,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod backend_headers;
 mod headers;
 #[cfg(feature = "tower")]
 mod layer;
@@ -23,6 +24,8 @@ mod refusal;
 mod refused;
 mod request;
 
+#[doc(hidden)]
+pub use backend_headers::BackendHeaders;
 #[cfg(feature = "tower")]
 pub use layer::{InFlight, RateLimit, RateLimitLayer, ResponseBody, ResponseFuture};
 pub use refusal::error_response;

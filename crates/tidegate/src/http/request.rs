@@ -1,12 +1,13 @@
 //! An HTTP request as a source of attributes.
 
-use std::{borrow::Cow, net::IpAddr};
+use std::{borrow::Cow, net::IpAddr, time::Duration};
 
 use http::{HeaderName, HeaderValue, header, request::Parts};
 
 use crate::{
     Decision, Engine, Pending, RequestError,
     admission::Options,
+    clock::micros,
     policy::attributes::fields::decode_text,
     request::{Peer, Reporting, Source},
 };
@@ -19,19 +20,39 @@ static FORWARDED_URI: HeaderName = HeaderName::from_static("x-forwarded-uri");
 #[derive(Clone, Copy, Debug)]
 pub struct HttpRequest<'a> {
     pub(super) head: &'a Parts,
-    pub(super) peer: Peer,
+    peer: Peer,
+    reporting: Reporting,
+    /// Attributes from the gateway's own configuration.
+    given: &'a [(String, String)],
 }
 
 impl<'a> HttpRequest<'a> {
+    #[inline]
+    pub(super) fn new(head: &'a Parts, peer: Peer, reporting: Reporting) -> Self {
+        Self { head, peer, reporting, given: &[] }
+    }
+
     /// A request that `peer` sent for itself or, if it is a trusted proxy, passed on.
     pub fn from_client(head: &'a Parts, peer: IpAddr) -> Self {
-        Self { head, peer: Peer::Client(peer) }
+        Self::new(head, Peer::Client(peer), Reporting::Observed)
     }
 
     /// A forward-auth call: the gateway at `peer` describes a client's request in
     /// `X-Forwarded-Method`, `-Host`, `-Uri` and `-For`, and passes on its other headers.
     pub fn from_gateway(head: &'a Parts, peer: IpAddr) -> Self {
-        Self { head, peer: Peer::Gateway(peer) }
+        Self::new(head, Peer::Gateway(peer), Reporting::Never)
+    }
+
+    /// Its gateway takes a ticket as text, and reports with that how the request ends.
+    #[doc(hidden)]
+    pub fn reported_by_ticket(self) -> Self {
+        Self { reporting: Reporting::ByTicket, ..self }
+    }
+
+    /// Adds attributes that no HTTP request has, such as `domain`.
+    #[doc(hidden)]
+    pub fn with_attributes(self, given: &'a [(String, String)]) -> Self {
+        Self { given, ..self }
     }
 
     pub(super) fn is_from_gateway(&self) -> bool {
@@ -60,10 +81,17 @@ impl Engine {
         self.start_http(request, Options::of(request))
     }
 
-    /// As [`submit_http`](Self::submit_http), but it waits out any delay, and shows the observer the decision.
+    /// As [`submit_http`](Self::submit_http), for a gateway. It waits out any delay, or refuses a request that would
+    /// wait past the `timeout`, and shows the observer the decision.
     #[doc(hidden)]
-    pub async fn admit_http(&self, request: &HttpRequest<'_>) -> Result<Decision, RequestError> {
-        let decision = self.start_http(request, Options::of(request).waiting_for_turn())?.await;
+    pub async fn admit_for_gateway(
+        &self,
+        request: &HttpRequest<'_>,
+        timeout: Option<Duration>,
+    ) -> Result<Decision, RequestError> {
+        let (timeout, options) = (timeout.map(micros), Options::of(request).waiting_for_turn());
+        let decision =
+            self.start_http(request, Options { completions_lag: true, timeout, ..options })?.await;
         self.observe_from(request, &decision);
         Ok(decision)
     }
@@ -98,7 +126,13 @@ impl Source for HttpRequest<'_> {
                 uri.host().map_or_else(|| (None, lines(&header::HOST)), |host| (Some(host), None))
             }
             ("path", _) => (Some(uri.path_and_query().map_or("/", |target| target.as_str())), None),
-            _ => (None, name.strip_prefix("header.").map(|name| headers.get_all(name))),
+            _ if let Some(name) = name.strip_prefix("header.") => {
+                (None, Some(headers.get_all(name)))
+            }
+            _ => (
+                self.given.iter().find(|(given, _)| given == name).map(|(_, value)| &**value),
+                None,
+            ),
         };
         let lines = lines.into_iter().flatten().map(|line| decode_text(line.as_bytes()));
         single.map(Cow::Borrowed).into_iter().chain(lines)
@@ -113,7 +147,7 @@ impl Source for HttpRequest<'_> {
     }
 
     fn reporting(&self) -> Reporting {
-        if self.is_from_gateway() { Reporting::Never } else { Reporting::Observed }
+        self.reporting
     }
 
     fn is_preflight(&self) -> bool {

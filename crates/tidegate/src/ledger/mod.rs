@@ -9,6 +9,7 @@ use crate::{
     node::Node,
     plan::Charge,
     policy::limit::{Cost, Limit},
+    request::parse_cost,
     snapshot::Snapshot,
     store::{Access, Answer, Location},
 };
@@ -47,6 +48,17 @@ impl Hold {
     /// The charge under the rule that now holds for its counter. `None` if its limit is gone.
     fn current(&self, snapshot: &Snapshot) -> Option<Charge<'static>> {
         Some(self.charge.under(snapshot.rebind(&self.charge.binding)?.into_owned()))
+    }
+
+    /// Takes the real cost from a response's headers, if the limit has `settle_from`.
+    pub(crate) fn read_cost<'a>(
+        &mut self,
+        snapshot: &Snapshot,
+        header: impl Fn(&str) -> Option<&'a str>,
+    ) {
+        let binding = snapshot.rebind(&self.charge.binding);
+        let written = binding.and_then(|binding| header(binding.limit.spec.settle_from.as_ref()?));
+        self.real_cost = written.and_then(parse_cost).or(self.real_cost);
     }
 
     /// The adjustment that admission has the driver make, for a request that will not go ahead. A bucket

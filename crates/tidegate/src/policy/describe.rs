@@ -306,7 +306,7 @@ impl Limit {
             }),
             adapt,
             self.needs_completion().then(|| {
-                "Does not apply at a gateway, which never says how a request ends".to_owned()
+                "Behind a gateway, it applies only if that reports how requests end".to_owned()
             }),
         ];
         sentences.into_iter().flatten()

@@ -66,6 +66,9 @@ pub struct Policy {
     secret_captures: Vec<(Option<String>, attributes::Capture)>,
     #[cfg_attr(not(feature = "http"), allow(dead_code))]
     pub(crate) cors_origins: Vec<matching::Pattern>,
+    /// The name of each header that the backend is sent, with the attribute that it holds.
+    #[cfg_attr(not(feature = "http"), allow(dead_code))]
+    pub(crate) backend_headers: Vec<(String, attributes::Read)>,
     /// `None` if it has no `namespaces`.
     owners: Option<Arc<attributes::owners::Owners>>,
     /// What it defines and does not read, but a resource may.
@@ -162,6 +165,12 @@ impl Policy {
         let thresholds =
             self.limits.iter().filter_map(|limit| Some(limit.adapt.as_ref()?.thresholds));
         thresholds.into_iter().any(|thresholds| thresholds.cpu.or(thresholds.memory).is_some())
+    }
+
+    /// The response headers that its limits settle from, in lower case.
+    #[doc(hidden)]
+    pub fn cost_headers(&self) -> impl Iterator<Item = &str> {
+        self.limits.iter().filter_map(|limit| limit.settle_from.as_deref())
     }
 
     /// Every file it was read from. Reload when one changes.

@@ -30,7 +30,7 @@ pub(crate) trait Source {
 }
 
 /// How the limits will learn that a request has ended.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[cfg_attr(not(feature = "http"), allow(dead_code))]
 pub(crate) enum Reporting {
     /// A gateway asked, and it never says.

@@ -301,8 +301,10 @@ impl Coordination for Link {
         command: TicketCommand,
     ) -> Reply<'_, Result<Option<Vec<u8>>, Unavailable>> {
         self.call(move |data| match command {
-            TicketCommand::Put { record, .. } => data.tickets.insert(number, record),
-            TicketCommand::Get => data.tickets.get(&number).cloned(),
+            TicketCommand::Put { record, .. } if !data.tickets.contains_key(&number) => {
+                data.tickets.insert(number, record)
+            }
+            TicketCommand::Put { .. } | TicketCommand::Get => data.tickets.get(&number).cloned(),
             TicketCommand::Take => data.tickets.remove(&number),
             TicketCommand::Swap { old, new, .. } if data.tickets.get(&number) == Some(&old) => {
                 data.tickets.insert(number, new)

@@ -18,6 +18,12 @@ impl KeyIds {
         format!("{:032x}", self.0.read().number(&digest.to_be_bytes()))
     }
 
+    /// The number of the ticket for the request that a gateway knows by this id. The id alone does not give it away.
+    pub(crate) fn ticket_number(&self, request_id: &str) -> u128 {
+        // The label makes this longer than any key's digest, so no ticket is a key's id.
+        self.0.read().number(&[b"ticket of request ", request_id.as_bytes()].concat())
+    }
+
     /// Takes on the fleet's secret, so that a key has the same id on every node.
     pub(crate) async fn share(&self, shared: &dyn SharedStore) {
         let Secret(ours) = *self.0.read();

@@ -2,6 +2,8 @@
 
 mod record;
 mod registry;
+mod report;
+mod table;
 
 use std::{fmt, sync::Arc, time::Duration};
 
@@ -13,11 +15,11 @@ use crate::{
     ledger::{Ending, Hold, NotRenewed},
     node::{Node, Uncancellable},
     queues::Share,
-    request::parse_cost,
     tally::Span,
 };
 pub use record::TicketError;
 pub use registry::TicketRegistry;
+pub use report::Report;
 
 /// Holds an admitted request's permits, and reports how it completes.
 ///
@@ -47,6 +49,8 @@ struct Running {
     answer: Option<Ending>,
     /// Its frontend reports every answer, so if it ends without one, the client has hung up.
     expects_answer: bool,
+    /// A gateway has said that the client hung up.
+    client_left: bool,
     /// How long the backend took to begin an answer whose outcome comes only at its end.
     first_byte: Option<Micros>,
     /// When the backend could begin. `None` while it is the client that is being waited for.
@@ -117,10 +121,19 @@ impl Ticket {
         let snapshot = self.node.snapshot.load();
         let Holdings { holds, shares, .. } = &mut self.running.lock().holdings;
         for hold in holds.iter_mut().chain(shares.iter_mut().map(|(_, hold)| hold)) {
-            let binding = snapshot.rebind(&hold.charge.binding);
-            let written =
-                binding.and_then(|binding| header(binding.limit.spec.settle_from.as_ref()?));
-            hold.real_cost = written.and_then(parse_cost).or(hold.real_cost);
+            hold.read_cost(&snapshot, &header);
+        }
+    }
+
+    /// Takes in what a gateway saw, before the ticket is completed.
+    fn read_report(&self, report: &Report) {
+        let (snapshot, running) = (self.node.snapshot.load(), &mut *self.running.lock());
+        (running.first_byte, running.client_left) = (report.first_byte, report.client_left);
+        for hold in &mut running.holdings.holds {
+            report.correct(hold, &snapshot);
+        }
+        for (_, hold) in &mut running.holdings.shares {
+            hold.read_cost(&snapshot, |name| report.header(name));
         }
     }
 
@@ -197,7 +210,7 @@ impl Ticket {
                     now,
                 );
             }
-            if running.expects_answer && ending.is_none() {
+            if running.client_left || running.expects_answer && ending.is_none() {
                 feedback.client_left(sample, now);
             }
             feedback.complete(sample, now);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use tidegate_core::{Micros, Quota};
 
-use super::Ticket;
+use super::{Report, Ticket};
 use crate::{
     ledger::{Ending, Hold, NotRenewed},
     node::Node,
@@ -34,7 +34,7 @@ pub enum TicketError {
 #[derive(Serialize, Deserialize)]
 struct Record {
     format: u8,
-    /// The node that holds the rest of the ticket, if one does.
+    /// The node that issued the ticket, and holds the rest of it.
     node: Option<String>,
     hold: Micros,
     holds: Vec<StoredHold>,
@@ -59,6 +59,8 @@ struct StoredHold {
 pub(super) struct Message {
     pub(super) ticket: u128,
     pub(super) ending: Option<Ending>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) report: Option<Report>,
 }
 
 impl StoredHold {
@@ -126,42 +128,47 @@ async fn run(
     shared.ticket(number, command).await.map_err(|_| TicketError::StoreFailed)
 }
 
-/// Moves the ticket's shared holds into a record. If that fails they stay with the ticket, which can then
-/// be finished only on this node.
+/// Moves the ticket's shared holds into a record. False if the number is taken. Then, and if the store fails, the holds
+/// stay with the ticket.
 pub(super) async fn put(
     ticket: &Ticket,
     number: u128,
     hold: Micros,
     life: Micros,
-) -> Result<(), TicketError> {
-    let node_id = ticket.node.shared().ok_or(TicketError::Unknown)?.node_id();
-    let record = {
-        let holdings = &ticket.running.lock().holdings;
-        let holds: Vec<_> = holdings.holds.iter().filter_map(StoredHold::of).collect();
-        let has_more = holds.len() < holdings.holds.len()
-            || !holdings.feedback.is_empty()
-            || !holdings.shares.is_empty()
-            || !holdings.gauges.is_empty();
-        Record { format: FORMAT, node: has_more.then(|| node_id.to_owned()), hold, holds }
-    };
-    run(&ticket.node, number, TicketCommand::Put { record: json(&record), life }).await?;
-    ticket
-        .running
-        .lock()
-        .holdings
-        .holds
-        .retain(|hold| !matches!(hold.location, Location::Shared(_)));
-    Ok(())
+) -> Result<bool, TicketError> {
+    let node = ticket.node.shared().ok_or(TicketError::Unknown)?.node_id().to_owned();
+    let holds = ticket.running.lock().holdings.holds.iter().filter_map(StoredHold::of).collect();
+    let record = json(&Record { format: FORMAT, node: Some(node), hold, holds });
+    let is_new = run(&ticket.node, number, TicketCommand::Put { record, life }).await?.is_none();
+    if is_new {
+        let holds = &mut ticket.running.lock().holdings.holds;
+        holds.retain(|hold| !matches!(hold.location, Location::Shared(_)));
+    }
+    Ok(is_new)
 }
 
-pub(super) async fn finish(node: &Node, number: u128, ending: Ending) -> Result<(), TicketError> {
+/// Takes a number, so that no node issues a ticket under it. False if it is taken already.
+pub(super) async fn block(node: &Node, number: u128, life: Micros) -> Result<bool, TicketError> {
+    let not_a_record = b"-".to_vec();
+    Ok(run(node, number, TicketCommand::Put { record: not_a_record, life }).await?.is_none())
+}
+
+pub(super) async fn finish(
+    node: &Node,
+    number: u128,
+    ending: Ending,
+    report: Option<&Report>,
+) -> Result<(), TicketError> {
     // A Redis that is stalled runs a command when it wakes, long after we have said that it failed.
     // Reading first keeps that from taking the record away from the caller's next try.
     Record::read(run(node, number, TicketCommand::Get).await?.as_deref())?;
     let record = Record::read(run(node, number, TicketCommand::Take).await?.as_deref())?;
     let snapshot = node.snapshot.load_full();
     for stored in &record.holds {
-        if let Some(hold) = stored.restore(&snapshot) {
+        if let Some(mut hold) = stored.restore(&snapshot) {
+            if let Some(report) = report {
+                report.correct(&mut hold, &snapshot);
+            }
             hold.settle(node, Some(ending)).await;
         } else if let (Some(lasts), Some(fleet)) = (stored.permit_hold, &node.store.fleet)
             && let Ok(rule) = Quota::permits(1, lasts).rule()
@@ -169,7 +176,12 @@ pub(super) async fn finish(node: &Node, number: u128, ending: Ending) -> Result<
             fleet.release(stored.counter, rule, stored.amount, stored.receipt).await;
         }
     }
-    record.tell_its_node(node, Message { ticket: number, ending: Some(ending) }).await;
+    record
+        .tell_its_node(
+            node,
+            Message { ticket: number, ending: Some(ending), report: report.cloned() },
+        )
+        .await;
     Ok(())
 }
 
@@ -210,7 +222,7 @@ pub(super) async fn renew(
     for spare in if is_swapped { old_holds } else { new_holds } {
         spare.settle(node, None).await;
     }
-    record.tell_its_node(node, Message { ticket: number, ending: None }).await;
+    record.tell_its_node(node, Message { ticket: number, ending: None, report: None }).await;
     result
 }
 

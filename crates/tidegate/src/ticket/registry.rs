@@ -3,21 +3,22 @@
 //! What a ticket holds in the fleet's store is written there under its number. Whoever deletes that record
 //! settles those holds, which makes it happen once. What it holds on this node stays here, and a node that
 //! finishes it elsewhere sends this node a message.
+//!
+//! A gateway whose client hangs up may never read its ticket. So that ticket's number comes from the gateway's own id
+//! for the request, and the gateway can abandon the request by that id, before or after the ticket is issued.
 
-use std::{
-    collections::{BTreeSet, HashMap},
-    sync::{
-        Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
-    },
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
 };
 
 use parking_lot::Mutex;
 use tidegate_core::{Micros, SECOND};
 
 use super::{
-    Ticket, TicketError,
+    Holdings, Report, Ticket, TicketError,
     record::{self, Message},
+    table::{Entry, Table},
 };
 use crate::{
     clock::micros,
@@ -31,6 +32,9 @@ const LIFE_AFTER_HOLD: Micros = 600 * SECOND;
 /// With no permit to say otherwise, a request that is not reported for this long is no longer in flight.
 const DEFAULT_HOLD: Micros = 60 * SECOND;
 
+/// A request that is abandoned may still be waiting for its decision for this long.
+const ABANDONED_FOR: Micros = 30 * SECOND;
+
 /// The tickets that an engine has given to callers in other processes.
 pub struct TicketRegistry {
     node: Arc<Node>,
@@ -40,63 +44,20 @@ pub struct TicketRegistry {
     is_full: AtomicBool,
     secret: Secret,
     issued: AtomicU64,
-}
-
-#[derive(Default)]
-struct Table {
-    entries: HashMap<u128, Entry>,
-    /// The tickets whose requests may still be running, by when they lapse.
-    running: BTreeSet<(Micros, u128)>,
-    /// The tickets that can only be settled, by when they are forgotten.
-    lapsed: BTreeSet<(Micros, u128)>,
-    /// How many entries another node may send a message about.
-    shared: usize,
-}
-
-struct Entry {
-    ticket: Arc<Ticket>,
-    /// When it lapses, and after that, when it is forgotten.
-    due: Micros,
-    has_lapsed: bool,
-    /// It has a record in the fleet's store too.
-    is_shared: bool,
+    finished: AtomicU64,
+    lapsed: AtomicU64,
 }
 
 fn hold_of(ticket: &Ticket) -> Micros {
     ticket.hold().map_or(DEFAULT_HOLD, micros)
 }
 
-fn parse(text: &str) -> Result<u128, TicketError> {
-    u128::from_str_radix(text, 16).map_err(|_| TicketError::Unknown)
+fn as_text(number: u128) -> String {
+    format!("{number:032x}")
 }
 
-impl Table {
-    fn list_of(&mut self, entry: &Entry) -> &mut BTreeSet<(Micros, u128)> {
-        if entry.has_lapsed { &mut self.lapsed } else { &mut self.running }
-    }
-
-    /// Takes the next ticket to lapse or be forgotten. Only a lapsed ticket makes way for new ones, because
-    /// giving up a running one would release its permits.
-    fn take_due(&mut self, now: Micros, max_tickets: usize) -> Option<(u128, Entry)> {
-        let is_over = self.entries.len() > max_tickets;
-        let running = self.running.first().filter(|(due, _)| *due <= now);
-        let lapsed = self.lapsed.first().filter(|(due, _)| *due <= now || is_over);
-        let (_, number) = *running.or(lapsed)?;
-        Some((number, self.remove(number)?))
-    }
-
-    fn insert(&mut self, number: u128, entry: Entry) {
-        self.list_of(&entry).insert((entry.due, number));
-        self.shared += usize::from(entry.is_shared);
-        self.entries.insert(number, entry);
-    }
-
-    fn remove(&mut self, number: u128) -> Option<Entry> {
-        let entry = self.entries.remove(&number)?;
-        self.list_of(&entry).remove(&(entry.due, number));
-        self.shared -= usize::from(entry.is_shared);
-        Some(entry)
-    }
+fn parse(text: &str) -> Result<u128, TicketError> {
+    u128::from_str_radix(text, 16).map_err(|_| TicketError::Unknown)
 }
 
 impl TicketRegistry {
@@ -109,36 +70,99 @@ impl TicketRegistry {
             is_full: false.into(),
             secret,
             issued: 0.into(),
+            finished: 0.into(),
+            lapsed: 0.into(),
         }
     }
 
     /// Turns a ticket into text. Its permits lapse after their `hold` unless it is [renewed](Self::renew),
     /// and it can be [finished](Self::finish) for ten minutes more.
     pub async fn issue(self: &Arc<Self>, ticket: Ticket) -> String {
-        let (mut number, hold) = (self.next_number(), hold_of(&ticket));
-        let is_shared = record::put(&ticket, number, hold, hold + LIFE_AFTER_HOLD).await.is_ok();
-        if !is_shared && self.node.shared().is_some() {
-            // The record may have been written all the same. Under that number its holds would be settled twice.
-            number = self.next_number();
+        self.issue_as(ticket, self.next_number()).await
+    }
+
+    /// As [`issue`](Self::issue), for a request that a gateway may [abandon](Self::abandon).
+    pub async fn issue_for(self: &Arc<Self>, ticket: Ticket, request_id: &str) -> String {
+        let (registry, number) = (self.clone(), self.number_of(request_id));
+        Uncancellable::new(
+            self.node.clone(),
+            async move { registry.issue_as(ticket, number).await },
+        )
+        .await
+    }
+
+    /// The ticket of a request that this node has admitted already, and that is still running.
+    pub fn issued_for(&self, request_id: &str) -> Option<String> {
+        let number = self.number_of(request_id);
+        self.table.lock().is_running(number).then(|| as_text(number))
+    }
+
+    async fn issue_as(&self, ticket: Ticket, mut number: u128) -> String {
+        let (hold, mut is_shared, mut is_taken) = (hold_of(&ticket), false, false);
+        if self.node.shared().is_some_and(|shared| shared.health().error.is_none()) {
+            match record::put(&ticket, number, hold, hold + LIFE_AFTER_HOLD).await {
+                Ok(is_new) => (is_shared, is_taken) = (is_new, !is_new),
+                // The record may have been written all the same. Under that number its holds would be settled twice.
+                Err(_) => number = self.next_number(),
+            }
         }
-        let now = self.node.clock().now();
-        if !is_shared || !ticket.holds_nothing() {
-            let entry =
-                Entry { ticket: Arc::new(ticket), due: now + hold, has_lapsed: false, is_shared };
-            self.table.lock().insert(number, entry);
+        let (ticket, now) = (Arc::new(ticket), self.node.clock().now());
+        let entry = Entry { ticket: ticket.clone(), due: now + hold, has_lapsed: false, is_shared };
+        if is_taken || !self.table.lock().insert_if_new(number, entry) {
+            // The request has been abandoned, or has a ticket already.
+            ticket.finished(Ending::unknown()).await;
         }
         self.expire(now);
-        format!("{number:032x}")
+        as_text(number)
     }
 
     /// Finishes a ticket that any node of the fleet issued. Only the first call does anything. If the future
     /// is dropped half way, the rest is done in the background.
     pub async fn finish(self: &Arc<Self>, ticket: &str, ending: Ending) -> Result<(), TicketError> {
+        self.finish_with(ticket, ending, None).await
+    }
+
+    /// As [`finish`](Self::finish), with what a gateway saw of the response.
+    pub async fn finish_with(
+        self: &Arc<Self>,
+        ticket: &str,
+        ending: Ending,
+        report: Option<Report>,
+    ) -> Result<(), TicketError> {
         let (registry, number) = (self.clone(), parse(ticket)?);
         Uncancellable::new(self.node.clone(), async move {
-            registry.finish_number(number, ending).await
+            registry.finish_number(number, ending, report.as_ref()).await
         })
         .await
+    }
+
+    /// Ends a request whose gateway never got an answer about it. Its ticket is released now if it has one, and
+    /// otherwise as soon as it is issued.
+    pub async fn abandon(&self, request_id: &str) -> Result<(), TicketError> {
+        let (number, now) = (self.number_of(request_id), self.node.clock().now());
+        let nothing = Arc::new(Ticket::new(self.node.clone(), Holdings::default(), now));
+        let block =
+            Entry { ticket: nothing, due: now + ABANDONED_FOR, has_lapsed: true, is_shared: false };
+        let has_ticket_here = {
+            let mut table = self.table.lock();
+            !table.insert_if_new(number, block) && table.is_running(number)
+        };
+        self.expire(now);
+        let result = if has_ticket_here {
+            self.finish_number(number, Ending::unknown(), None).await
+        } else if self.node.shared().is_some()
+            && !record::block(&self.node, number, ABANDONED_FOR).await?
+        {
+            record::finish(&self.node, number, Ending::unknown(), None).await
+        } else {
+            Ok(())
+        };
+        if result == Err(TicketError::StoreFailed) { result } else { Ok(()) }
+    }
+
+    /// How many of this node's tickets were finished in time, and how many lapsed first.
+    pub fn finished_and_lapsed(&self) -> [u64; 2] {
+        [self.finished.load(Relaxed), self.lapsed.load(Relaxed)]
     }
 
     /// Holds the permits of a ticket that any node issued for another `hold`.
@@ -153,15 +177,24 @@ impl TicketRegistry {
         self.secret.number(&self.issued.fetch_add(1, Relaxed).to_le_bytes())
     }
 
+    fn number_of(&self, request_id: &str) -> u128 {
+        self.node.snapshot.load().key_ids.ticket_number(request_id)
+    }
+
     fn may_have_record(&self, number: u128) -> bool {
         self.node.shared().is_some()
             && self.table.lock().entries.get(&number).is_none_or(|entry| entry.is_shared)
     }
 
-    async fn finish_number(&self, number: u128, ending: Ending) -> Result<(), TicketError> {
+    async fn finish_number(
+        &self,
+        number: u128,
+        ending: Ending,
+        report: Option<&Report>,
+    ) -> Result<(), TicketError> {
         let mut in_fleet = None;
         if self.may_have_record(number) {
-            in_fleet = Some(record::finish(&self.node, number, ending).await);
+            in_fleet = Some(record::finish(&self.node, number, ending, report).await);
         }
         // If another node has finished it, that node's message says how.
         if in_fleet == Some(Err(TicketError::Unknown)) {
@@ -169,8 +202,17 @@ impl TicketRegistry {
         }
         let here = self.table.lock().remove(number);
         let Some(entry) = here else { return in_fleet.unwrap_or(Err(TicketError::Unknown)) };
-        entry.ticket.finished(ending).await;
+        self.complete(entry, ending, report, self.node.clock().now()).await;
         in_fleet.unwrap_or(Ok(()))
+    }
+
+    /// Ends what a ticket holds on this node.
+    async fn complete(&self, entry: Entry, ending: Ending, report: Option<&Report>, at: Micros) {
+        self.finished.fetch_add((!entry.has_lapsed).into(), Relaxed);
+        if let Some(report) = report {
+            entry.ticket.read_report(report);
+        }
+        entry.ticket.complete(Some(ending), at).await;
     }
 
     async fn renew_number(&self, number: u128) -> Result<(), TicketError> {
@@ -212,6 +254,7 @@ impl TicketRegistry {
                 drop(table);
                 entry.ticket.forget();
             } else {
+                self.lapsed.fetch_add(1, Relaxed);
                 entry.ticket.lapse(now);
                 table.insert(
                     number,
@@ -230,13 +273,14 @@ impl TicketRegistry {
     }
 
     async fn read_messages(self: Arc<Self>) {
-        for (age, Message { ticket: number, ending }) in record::receive(&self.node).await {
-            if ending.is_none() {
+        for (age, Message { ticket: number, ending, report }) in record::receive(&self.node).await {
+            let Some(ending) = ending else {
                 self.renew_here(number).await;
                 continue;
-            }
+            };
             let Some(entry) = self.table.lock().remove(number) else { continue };
-            entry.ticket.complete(ending, self.node.clock().now().saturating_sub(age)).await;
+            let ended = self.node.clock().now().saturating_sub(age);
+            self.complete(entry, ending, report.as_ref(), ended).await;
         }
     }
 

@@ -62,6 +62,10 @@ spec:
                 description: Attributes of your own, derived from others.
                 nullable: true
                 type: object
+              backend_headers:
+                description: "Attributes that the backend is told, in headers that no client can forge: `account` goes in `X-Tidegate-Account`."
+                nullable: true
+                x-kubernetes-preserve-unknown-fields: true
               deny:
                 description: Requests that are refused with 403. Beats `allow`.
                 nullable: true

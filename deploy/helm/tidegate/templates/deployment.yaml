@@ -48,6 +48,7 @@ spec:
             - /etc/tidegate/policy.yaml
             - "--listen=[::]:8080"
             - "--grpc=[::]:8081"
+            - "--spoe=[::]:8083"
             - "--admin=[::]:8082"
             - --threads={{ .Values.threads }}
             {{- with .Values.maxMemory }}
@@ -96,6 +97,8 @@ spec:
             - {name: http, containerPort: 8080}
             - {name: grpc, containerPort: 8081}
             - {name: admin, containerPort: 8082}
+            - {name: spoe, containerPort: 8083}
+            - {name: reports, containerPort: 8080, protocol: UDP}
           startupProbe:
             httpGet: {path: /healthz, port: http, scheme: {{ $scheme }}}
             periodSeconds: 1

@@ -10,7 +10,7 @@ spec:
   ingress:
     {{- with .Values.networkPolicy.from }}
     - from: {{ toJson . }}
-      ports: [{port: 8080}, {port: 8081}]
+      ports: [{port: 8080}, {port: 8081}, {port: 8083}, {port: 8080, protocol: UDP}]
     {{- end }}
     {{- with .Values.networkPolicy.adminFrom }}
     - from: {{ toJson . }}

@@ -9,7 +9,11 @@ use http::{Request, Uri, header};
 use serde_json::{Map, Value, json};
 
 use super::parse_attribute;
-use crate::{frontends::admin::token_file, net::Origin, server::runtime};
+use crate::{
+    frontends::admin::token_file,
+    net::{Address, Origin},
+    server::runtime,
+};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -22,7 +26,7 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 pub(crate) struct Args {
     #[command(subcommand)]
     action: Action,
-    /// The admin port's URL, or the link in the server's log, which holds its token
+    /// The admin port's URL, unix:PATH, or the link in the server's log, which holds its token
     #[arg(
         long,
         global = true,
@@ -163,13 +167,17 @@ impl Args {
             .url
             .split_once("#token=")
             .map_or((&*self.url, None), |(base, token)| (base, Some(token)));
+        let socket = base.strip_prefix("unix:").map(std::path::absolute).transpose()?;
+        let base = if socket.is_some() { "localhost" } else { base };
         let base = if base.contains("://") { base.to_owned() } else { format!("http://{base}") };
         let url: Uri = format!("{}/api/{route}", base.trim_end_matches('/'))
             .parse()
             .context("--url is not a URL")?;
         let own = || {
             let is_here = matches!(url.host()?, "127.0.0.1" | "localhost" | "[::1]");
-            std::fs::read_to_string(token_file(url.port_u16().filter(|_| is_here)?).ok()?).ok()
+            let port = url.port_u16().filter(|_| is_here).map(Address::loopback);
+            let address = socket.clone().map(Address::Unix).or(port)?;
+            std::fs::read_to_string(token_file(&address).ok()?).ok()
         };
         let token = in_link.map(str::to_owned).or(self.token.clone()).or_else(own);
 
@@ -179,7 +187,10 @@ impl Args {
             request.header(header::AUTHORIZATION, format!("Bearer {}", token.trim()))
         });
         let body = if order.is_null() { String::new() } else { order.to_string() };
-        let origin = Origin::new(&url, self.ca.as_deref(), TIMEOUT)?;
+        let mut origin = Origin::new(&url, self.ca.as_deref(), TIMEOUT)?;
+        if let Some(path) = socket {
+            origin = origin.on_unix_socket(path);
+        }
         let (status, body) =
             origin.exchange(request, body, 256 << 20, TIMEOUT).await.with_context(|| {
                 format!(

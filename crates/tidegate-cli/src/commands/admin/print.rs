@@ -120,7 +120,7 @@ pub(super) fn status(status: &Value, out: &mut impl Write) -> io::Result<()> {
         }
         let more = [
             ("missing_key", "had no key"),
-            ("unheard", "came through a gateway"),
+            ("unheard", "not reported by their gateway"),
             ("in_flight", "in flight"),
             ("waiting", "waiting"),
             ("open_breakers", "open"),

@@ -3,13 +3,7 @@
 mod backend;
 mod traffic;
 
-use std::{
-    io::Write,
-    net::{Ipv4Addr, SocketAddr},
-    path::PathBuf,
-    sync::Arc,
-    time::Duration,
-};
+use std::{io::Write, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use tidegate::{Engine, Policy, document::Document};
 
@@ -20,7 +14,7 @@ use crate::{
         proxy::{Proxy, ProxySettings},
     },
     monitor::Monitor,
-    net::{Origin, parse_listen_address},
+    net::{Address, Origin},
     server::{Http, Log, Server, ServerArgs},
 };
 
@@ -31,10 +25,10 @@ pub(crate) struct Args {
     /// A policy to use instead of the built-in one. Reloaded when it changes
     policy: Option<PathBuf>,
     /// Where clients reach the protected API
-    #[arg(long, env = "TIDEGATE_PROXY", value_name = "ADDRESS", default_value = "127.0.0.1:8000", value_parser = parse_listen_address)]
+    #[arg(long, env = "TIDEGATE_PROXY", value_name = "ADDRESS", default_value = "127.0.0.1:8000", value_parser = parse_ip_address)]
     proxy: SocketAddr,
     /// Where to serve the JSON API, on loopback
-    #[arg(long, env = "TIDEGATE_LISTEN", value_name = "ADDRESS", default_value = "127.0.0.1:8080", value_parser = parse_listen_address)]
+    #[arg(long, env = "TIDEGATE_LISTEN", value_name = "ADDRESS", default_value = "127.0.0.1:8080", value_parser = parse_ip_address)]
     listen: SocketAddr,
     /// Send the API made-up traffic, to watch on the dashboard
     #[arg(long)]
@@ -65,23 +59,23 @@ pub(crate) fn run(args: Args, out: &mut impl Write) -> anyhow::Result<()> {
     let lifecycle = server.lifecycle();
 
     let hello = backend::HelloWorld::new();
-    let backend =
-        server.open("the demo's backend", (Ipv4Addr::LOCALHOST, 0).into(), None, || {
-            Http::new(hello.clone())
-        })?;
+    let backend = server
+        .open("the demo's backend", &Address::loopback(0), None, || Http::new(hello.clone()))?;
     let timeout = Duration::from_secs(30);
     let upstream = Origin::of_upstream(&format!("http://{backend}"), None, timeout)?;
     let settings =
         Arc::new(ProxySettings { upstream, host: None, answer_timeout: timeout, monitor });
-    let proxy = server.open("--proxy", args.proxy, None, || {
+    let proxy = server.open("--proxy", &Address::Ip(args.proxy), None, || {
         Http::new(Proxy::new(engine.clone(), settings.clone(), lifecycle.clone()))
     })?;
-    let api = server.open("--listen", args.listen, None, || {
+    let api = server.open("--listen", &Address::Ip(args.listen), None, || {
         Http::new(Api::new(engine.clone(), Access::default(), lifecycle.clone()))
     })?;
 
     let (link, _token) = args.admin.open(&mut server, None, true, None)?;
-    if args.traffic {
+    if args.traffic
+        && let Address::Ip(proxy) = proxy
+    {
         traffic::start(proxy)?;
     }
 
@@ -130,4 +124,11 @@ pub(crate) fn run(args: Args, out: &mut impl Write) -> anyhow::Result<()> {
     }
     server.run(args.policy.map(Into::into), None);
     Ok(())
+}
+
+fn parse_ip_address(text: &str) -> Result<SocketAddr, &'static str> {
+    match text.parse()? {
+        Address::Ip(address) => Ok(address),
+        Address::Unix(_) => Err("the demo is for a browser and curl, so it needs a port"),
+    }
 }

@@ -9,7 +9,7 @@ use super::{
     metrics_page::{Labels, Page, label},
 };
 use crate::{
-    monitor::{BACKEND_CLASSES, STATUSES},
+    monitor::{BACKEND_CLASSES, REPORT_RESULTS, STATUSES},
     server::process_usage,
 };
 
@@ -158,6 +158,23 @@ impl Admin {
                 latency,
             );
         }
+        let ends = ["finished", "lapsed"].map(|end| label("end", end));
+        page.family(
+            "tidegate_tickets_total",
+            "Tickets given to callers and gateways, by whether they were finished before their hold had passed.",
+            ends.into_iter().zip(engine.tickets().finished_and_lapsed()),
+        );
+        let results = REPORT_RESULTS.map(|result| label("result", result));
+        page.family(
+            "tidegate_reports_total",
+            "Datagrams in which a gateway says how a request ended.",
+            results.into_iter().zip(monitor.reports.read()),
+        );
+        page.one(
+            "tidegate_spoe_malformed_frames_total",
+            "Frames on HAProxy's port that could not be read.",
+            monitor.malformed_frames.load(Relaxed),
+        );
         page.one("tidegate_keys", "Counters held in memory.", memory.keys);
         page.one("tidegate_memory_bytes", "What those take.", memory.bytes);
         page.one(

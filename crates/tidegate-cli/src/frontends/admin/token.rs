@@ -1,21 +1,25 @@
 //! The admin token: the operator's own, or one made for this run.
 
-use std::{
-    io::Write,
-    net::{IpAddr, Ipv4Addr, SocketAddr},
-    path::PathBuf,
-};
+use std::{io::Write, net::Ipv4Addr, path::PathBuf};
 
 use anyhow::anyhow;
+use sha2::{Digest, Sha256};
 
 use crate::{
     frontends::api::Access,
+    net::Address,
     server::{create_private, state_folder},
 };
 
 /// Where a server leaves the token that it made, for `tidegate admin` run by the same user.
-pub(crate) fn token_file(port: u16) -> anyhow::Result<PathBuf> {
-    Ok(state_folder()?.join(format!("admin-{port}.token")))
+pub(crate) fn token_file(address: &Address) -> anyhow::Result<PathBuf> {
+    let name = match address {
+        Address::Ip(address) => address.port().into(),
+        Address::Unix(path) => {
+            u64::from_be_bytes(Sha256::digest(path.as_os_str().as_encoded_bytes()).as_chunks().0[0])
+        }
+    };
+    Ok(state_folder()?.join(format!("admin-{name}.token")))
 }
 
 pub(crate) struct AdminToken {
@@ -38,17 +42,22 @@ impl AdminToken {
     }
 
     /// The dashboard's link. A token of the operator's own is never in it.
-    pub(crate) fn publish(&mut self, mut address: SocketAddr, uses_tls: bool) -> String {
-        if address.ip().is_unspecified() {
-            address.set_ip(IpAddr::V4(Ipv4Addr::LOCALHOST));
-        }
-        let url = format!("http{}://{address}/", if uses_tls { "s" } else { "" });
+    pub(crate) fn publish(&mut self, address: Address, uses_tls: bool) -> String {
+        let url = match address {
+            Address::Ip(mut address) => {
+                if address.ip().is_unspecified() {
+                    address.set_ip(Ipv4Addr::LOCALHOST.into());
+                }
+                format!("http{}://{address}/", if uses_tls { "s" } else { "" })
+            }
+            Address::Unix(_) => address.to_string(),
+        };
         let Some(token) = &self.made else { return url };
         // Without it, `tidegate admin` just has to be given the link.
         let write = |file: &PathBuf| {
             create_private(file).and_then(|mut file| file.write_all(token.as_bytes())).is_ok()
         };
-        self.file = token_file(address.port()).ok().filter(write);
+        self.file = token_file(&address).ok().filter(write);
         // A fragment is sent to no server, and so reaches no access log.
         format!("{url}#token={token}")
     }

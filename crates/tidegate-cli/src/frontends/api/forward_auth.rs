@@ -1,26 +1,26 @@
-//! `/v1/auth`: a gateway asks whether to pass a client's request on.
+//! `/v1/auth` and `/v1/start`: a gateway asks whether to pass a client's request on.
+
+use std::collections::BTreeSet;
 
 use bytes::Bytes;
-use http::{Request, Response, StatusCode, header};
-use tidegate::{Decision, Engine, http::HttpRequest};
+use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, header, request::Parts};
+use tidegate::{
+    Decision, Engine,
+    http::{HttpRequest, error_response},
+};
 
-use crate::server::{Caller, RequestBody};
+use crate::{
+    frontends::gateway::{self, NO_TICKET, Reporter, TICKET},
+    server::{Caller, RequestBody},
+};
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Gateway {
-    /// It sends our refusal to the client as it is.
-    Relaying,
-    /// It turns any refusal but 401 and 403 into a 500, and drops the connection if there is a body.
-    Nginx,
-}
-
-/// Decides a request and waits for its turn, or gives the response that turns it away.
-async fn admit(engine: &Engine, request: HttpRequest<'_>) -> Result<Decision, Response<Bytes>> {
-    match engine.admit_http(&request).await {
-        Ok(decision) if decision.is_allowed() => Ok(decision),
-        Ok(decision) => Err(request.refusal(&decision)),
-        Err(error) => Err(request.rejection(&engine.policy(), &error)),
-    }
+/// How a gateway asks. The route says so, since a client could add a header.
+#[derive(Clone, Copy)]
+pub(super) struct Gateway {
+    /// nginx turns any refusal but 401 and 403 into a 500, and drops the connection if there is a body.
+    pub(super) is_nginx: bool,
+    /// It takes a ticket, and reports how the request ends.
+    pub(super) reports: bool,
 }
 
 pub(super) async fn answer(
@@ -30,28 +30,76 @@ pub(super) async fn answer(
     gateway: Gateway,
 ) -> Response<Bytes> {
     let (mut head, _) = request.into_parts();
-    match admit(engine, HttpRequest::from_gateway(&head, caller.ip)).await {
-        Ok(decision) => {
-            // The request's map has the room, and hyper reuses it for the next request.
-            let mut response = Response::default();
-            head.headers.clear();
-            *response.headers_mut() = head.headers;
-            decision.write_headers(response.headers_mut());
-            response
-        }
-        Err(mut refusal) => {
-            // nginx would take a 400 for our failure, and may be set to let the request through.
-            // That suits a broken configuration, but not something a client can bring about.
-            let names_a_request =
-                head.headers.get("x-forwarded-uri").is_some_and(|uri| !uri.is_empty());
-            if gateway == Gateway::Nginx && names_a_request {
-                let meant = refusal.status().as_u16().into();
-                refusal.headers_mut().insert("x-tidegate-status", meant);
-                *refusal.status_mut() = StatusCode::FORBIDDEN;
-                *refusal.body_mut() = Bytes::new();
-                refusal.headers_mut().remove(header::CONTENT_TYPE);
-            }
-            refusal
-        }
+    let request = HttpRequest::from_gateway(&head, caller.ip);
+    let for_backend = engine.backend_headers(&request);
+    // Only the gateway could remove such a header, and its file may not have a line for it.
+    let admitted = if let Some(name) = for_backend.forged_in(&head.headers).next() {
+        Err(error_response(StatusCode::BAD_REQUEST, &format!("A client may not send {name}.")))
+    } else {
+        admit(engine, request, &head.headers, gateway).await
+    };
+    let (decision, ticket) = match admitted {
+        Ok(admitted) => admitted,
+        Err(refusal) if gateway.is_nginx => return refusal_for_nginx(refusal, &head),
+        Err(refusal) => return refusal,
+    };
+
+    // The request's map has the room, and hyper reuses it for the next request.
+    head.headers.clear();
+    let mut response = Response::default();
+    let headers = response.headers_mut();
+    *headers = head.headers;
+    for_backend.write(headers);
+    if let Some(decision) = decision {
+        decision.write_headers(headers);
     }
+    if let Some(Ok(ticket)) = ticket.map(HeaderValue::try_from) {
+        headers.insert(TICKET, ticket);
+        if !gateway.is_nginx {
+            write_cost_headers(engine, headers);
+        }
+    } else if gateway.reports {
+        headers.insert(TICKET, HeaderValue::from_static(NO_TICKET));
+    }
+    response
+}
+
+async fn admit(
+    engine: &Engine,
+    request: HttpRequest<'_>,
+    headers: &HeaderMap,
+    gateway: Gateway,
+) -> Result<(Option<Decision>, Option<String>), Response<Bytes>> {
+    if !gateway.reports {
+        return Ok((Some(gateway::admit(engine, &request, None).await?), None));
+    }
+    let text = |name| headers.get(name)?.to_str().ok();
+    let reporter =
+        Reporter { request_id: text("x-tidegate-request"), timeout: text("x-tidegate-timeout") };
+    // It is boxed so that the other routes do not carry its room.
+    Box::pin(gateway::admit_with_ticket(engine, request, reporter)).await
+}
+
+/// Names the response headers that the gateway has to report.
+fn write_cost_headers(engine: &Engine, headers: &mut HeaderMap) {
+    let policy = engine.policy();
+    let names: Vec<_> = policy.cost_headers().collect::<BTreeSet<_>>().into_iter().collect();
+    if !names.is_empty()
+        && let Ok(names) = names.join(" ").try_into()
+    {
+        headers.insert("x-tidegate-settle", names);
+    }
+}
+
+fn refusal_for_nginx(mut refusal: Response<Bytes>, head: &Parts) -> Response<Bytes> {
+    // nginx would take a 400 for our failure, and may be set to let the request through.
+    // That suits a broken configuration, but not something a client can bring about.
+    if head.headers.get("x-forwarded-uri").is_some_and(|uri| !uri.is_empty()) {
+        let meant = refusal.status().as_u16().into();
+        refusal.headers_mut().insert("x-tidegate-status", meant);
+        *refusal.status_mut() = StatusCode::FORBIDDEN;
+        *refusal.body_mut() = Bytes::new();
+        refusal.headers_mut().remove(header::CONTENT_TYPE);
+    }
+    refusal
 }

@@ -69,11 +69,17 @@ impl Api {
             // These two are envoyproxy/ratelimit's.
             "/json" => Route::Json(Call::Envoy),
             "/healthcheck" => return self.readiness("OK"),
-            _ if is_under("/v1/auth") => Route::ForwardAuth(Gateway::Relaying),
-            _ if is_under("/v1/auth-nginx") => Route::ForwardAuth(Gateway::Nginx),
+            _ if is_under("/v1/auth") => {
+                Route::ForwardAuth(Gateway { is_nginx: false, reports: false })
+            }
+            _ if is_under("/v1/auth-nginx") => {
+                Route::ForwardAuth(Gateway { is_nginx: true, reports: false })
+            }
+            "/v1/start" => Route::ForwardAuth(Gateway { is_nginx: false, reports: true }),
+            "/v1/start-nginx" => Route::ForwardAuth(Gateway { is_nginx: true, reports: true }),
             _ => {
                 let routes = "This port serves /v1/check, /v1/finish, /v1/renew, /v1/signals, \
-                    /v1/auth, /v1/auth-nginx, /healthz, /readyz, /openapi.json, /json and /healthcheck.";
+                    /v1/auth, /v1/auth-nginx, /v1/start, /v1/start-nginx, /healthz, /readyz, /openapi.json, /json and /healthcheck.";
                 return error_response(StatusCode::NOT_FOUND, routes);
             }
         };

@@ -1,4 +1,4 @@
-//! The gRPC port. Its one busy method is served straight from `h2`, with no task for each call.
+//! The gRPC port. `ShouldRateLimit` is served straight from `h2`, and the rest through tonic, with no task for each call.
 
 use std::{future::poll_fn, pin::pin, task::Poll, time::Duration};
 
@@ -11,9 +11,10 @@ use tokio::time::{Instant, timeout_at};
 use tonic::Status;
 
 use super::{
-    RateLimitService,
-    proto::{METHOD, RateLimitRequest, RateLimitResponse},
+    RateLimitService, processor,
+    proto::{METHOD, PROCESS, RateLimitRequest, RateLimitResponse},
     standard_services::StandardServices,
+    tonic_bridge::{self, incoming},
 };
 use crate::{
     frontends::{
@@ -88,13 +89,30 @@ impl Grpc {
             return drop(reply.send_response(status.into_http::<()>(), true));
         };
         if request.uri().path() != METHOD {
-            return Box::pin(self.standard.answer(request, reply)).await;
+            return Box::pin(self.answer_through_tonic(request, reply, caller)).await;
         }
         let (http::request::Parts { headers, .. }, body) = request.into_parts();
         let _ = match self.call(&headers, body, caller).await {
             Ok(response) => send(&response, headers, &mut reply),
             Err(status) => reply.send_response(status.into_http::<()>(), true).map(drop),
         };
+    }
+
+    async fn answer_through_tonic(
+        &self,
+        request: Request<RecvStream>,
+        reply: SendResponse<Bytes>,
+        caller: Caller,
+    ) {
+        let request = request.map(incoming);
+        let response = if request.uri().path() != PROCESS {
+            self.standard.route(request).await
+        } else if let Some(lack) = self.access.lack(request.headers(), caller) {
+            Status::unauthenticated(lack).into_http()
+        } else {
+            processor::call(&self.service.engine, request, caller).await
+        };
+        tonic_bridge::send(response, reply).await;
     }
 
     async fn call(

@@ -1,9 +1,11 @@
-//! Envoy's `RateLimitService`, over gRPC and as JSON.
+//! Envoy's `RateLimitService`, over gRPC and as JSON, and its external processor.
 
 mod grpc;
 mod json;
+mod processor;
 mod proto;
 mod standard_services;
+mod tonic_bridge;
 
 use std::{sync::Arc, time::Duration};
 
@@ -81,9 +83,11 @@ impl RateLimitService {
         if !decision.is_allowed() {
             self.add_refusal(&mut response, || decision.refusal_for_envoy());
         } else if self.tells_clients {
-            let headers = decision
-                .headers()
-                .map(|(name, value)| HeaderValue { key: name.as_str().into(), value });
+            let headers = decision.headers().map(|(name, value)| HeaderValue {
+                key: name.as_str().into(),
+                value,
+                raw_value: Bytes::new(),
+            });
             response.response_headers_to_add = headers.collect();
         }
         response
@@ -111,6 +115,7 @@ impl RateLimitService {
             let headers = head.headers.iter().map(|(name, value)| HeaderValue {
                 key: Bytes::copy_from_slice(name.as_ref()),
                 value: Bytes::copy_from_slice(value.as_bytes()),
+                raw_value: Bytes::new(),
             });
             (response.response_headers_to_add, response.raw_body) = (headers.collect(), body);
         }

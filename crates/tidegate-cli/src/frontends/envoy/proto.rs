@@ -6,8 +6,9 @@ mod generated {
 }
 
 pub(super) use generated::envoy::{
-    config::core::v3::HeaderValue,
+    config::core::v3::{HeaderMap, HeaderValue, HeaderValueOption},
     extensions::common::ratelimit::v3::RateLimitDescriptor,
+    service::ext_proc::v3 as ext_proc,
     service::ratelimit::v3::{
         RateLimitRequest, RateLimitResponse,
         rate_limit_response::{Code, DescriptorStatus, RateLimit, rate_limit::Unit},
@@ -16,4 +17,6 @@ pub(super) use generated::envoy::{
 
 pub(super) const SERVICE: &str = "envoy.service.ratelimit.v3.RateLimitService";
 pub(super) const METHOD: &str = "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
+pub(super) const PROCESSOR: &str = "envoy.service.ext_proc.v3.ExternalProcessor";
+pub(super) const PROCESS: &str = "/envoy.service.ext_proc.v3.ExternalProcessor/Process";
 pub(super) const FILE_DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/envoy.bin"));

@@ -1,13 +1,9 @@
 //! gRPC health and reflection. They are seldom called, and go through tonic.
 
-use std::{future::poll_fn, pin::pin, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use bytes::Bytes;
 use futures_util::stream::{self, BoxStream, StreamExt};
-use h2::{RecvStream, server::SendResponse};
 use http::{Request, Response};
-use http_body_util::{BodyExt, StreamBody};
-use hyper::body::Frame;
 use tidegate::Engine;
 use tonic::{Status, body::Body, codegen::Service};
 use tonic_health::pb::{
@@ -16,7 +12,7 @@ use tonic_health::pb::{
     health_server::{Health, HealthServer},
 };
 
-use super::proto::{FILE_DESCRIPTORS, SERVICE};
+use super::proto::{FILE_DESCRIPTORS, PROCESSOR, SERVICE};
 use crate::{frontends::readiness_error, server::Lifecycle};
 
 /// A question is one name, and anybody may ask.
@@ -33,42 +29,7 @@ impl StandardServices {
         Self { engine: engine.clone(), lifecycle: lifecycle.clone() }
     }
 
-    pub(super) async fn answer(
-        &self,
-        request: Request<RecvStream>,
-        mut reply: SendResponse<Bytes>,
-    ) {
-        let (head, body) = self.route(request.map(incoming)).await.into_parts();
-        let is_whole = head.headers.contains_key("grpc-status");
-        let Ok(mut stream) = reply.send_response(Response::from_parts(head, ()), is_whole) else {
-            return;
-        };
-        let mut body = pin!(body);
-        loop {
-            let frame = tokio::select! {
-                frame = body.frame() => frame,
-                _ = poll_fn(|context| stream.poll_reset(context)) => return,
-            };
-            let Some(Ok(frame)) = frame else { return };
-            match frame.into_data() {
-                Ok(data) => {
-                    // A caller that asks and never reads must not fill our memory.
-                    stream.reserve_capacity(1);
-                    if stream.capacity() == 0 {
-                        poll_fn(|context| stream.poll_capacity(context)).await;
-                    }
-                    if stream.send_data(data, false).is_err() {
-                        return;
-                    }
-                }
-                Err(last) => {
-                    return drop(stream.send_trailers(last.into_trailers().unwrap_or_default()));
-                }
-            }
-        }
-    }
-
-    async fn route(&self, request: Request<Body>) -> Response<Body> {
+    pub(super) async fn route(&self, request: Request<Body>) -> Response<Body> {
         let reflection = || {
             tonic_reflection::server::Builder::configure()
                 .register_encoded_file_descriptor_set(FILE_DESCRIPTORS)
@@ -91,14 +52,15 @@ impl StandardServices {
             {
                 service.max_decoding_message_size(MAX_QUESTION_BYTES).call(request).await
             }
-            _ => Ok(Status::unimplemented(format!("this port serves {SERVICE}")).into_http()),
+            _ => Ok(Status::unimplemented(format!("this port serves {SERVICE} and {PROCESSOR}"))
+                .into_http()),
         };
         response
     }
 
     fn health(&self, service: &str) -> ServingStatus {
         // The last is the name that envoyproxy/ratelimit answers to.
-        if !["", SERVICE, "ratelimit"].contains(&service) {
+        if !["", SERVICE, PROCESSOR, "ratelimit"].contains(&service) {
             ServingStatus::ServiceUnknown
         } else if readiness_error(&self.engine, &self.lifecycle).is_some() {
             ServingStatus::NotServing
@@ -106,15 +68,6 @@ impl StandardServices {
             ServingStatus::Serving
         }
     }
-}
-
-fn incoming(body: RecvStream) -> Body {
-    let frames = stream::unfold(body, async |mut body| {
-        let frame = body.data().await?;
-        let _ = body.flow_control().release_capacity(frame.as_ref().map_or(0, Bytes::len));
-        Some((frame.map(Frame::data), body))
-    });
-    Body::new(StreamBody::new(frames))
 }
 
 #[tonic::async_trait]

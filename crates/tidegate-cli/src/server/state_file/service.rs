@@ -2,11 +2,12 @@
 
 use std::{
     io,
-    net::SocketAddr,
     path::{Path, PathBuf},
 };
 
 use serde::{Deserialize, Serialize};
+
+use crate::net::Address;
 
 /// No more of a folder than this is searched for links or releases.
 const MAX_ENTRIES: usize = 10_000;
@@ -17,7 +18,7 @@ pub(crate) struct Service {
     #[serde(serialize_with = "as_text")]
     pub(super) policy: Vec<PathBuf>,
     /// Only those with a fixed port.
-    addresses: Vec<SocketAddr>,
+    addresses: Vec<Address>,
     /// Where the same policy is in each folder beside the one that a link leads to.
     #[serde(skip)]
     pub(super) other_releases: Vec<PathBuf>,
@@ -45,13 +46,13 @@ fn in_real_folder(policy: &Path) -> Option<PathBuf> {
 impl Service {
     pub(crate) fn new(
         policy: &Path,
-        addresses: impl IntoIterator<Item = SocketAddr>,
+        addresses: impl IntoIterator<Item = Address>,
     ) -> io::Result<Self> {
         let given = tidied(&std::path::absolute(policy)?);
         let real = in_real_folder(&given).unwrap_or_else(|| given.clone());
         let mut service = Self {
             policy: vec![given],
-            addresses: addresses.into_iter().filter(|address| address.port() != 0).collect(),
+            addresses: addresses.into_iter().filter(Address::is_fixed).collect(),
             other_releases: Vec::new(),
         };
         service.add_name(real.clone());

@@ -15,7 +15,7 @@ fn policy_folder() -> Folder {
 }
 
 async fn assert_refused(folder: &Folder, environment: &str, flags: &str, words: &str) {
-    let ports = "--listen 127.0.0.1:0 --grpc 127.0.0.1:0 --admin 127.0.0.1:0";
+    let ports = "--listen 127.0.0.1:0 --grpc 127.0.0.1:0 --spoe 127.0.0.1:0 --admin 127.0.0.1:0";
     let (code, output) =
         folder.run(&format!("{environment} serve policy.yaml {ports} {flags}")).await;
     assert!(code == 2 && output.contains(words) && !output.contains("s3cret"), "{flags}: {output}");

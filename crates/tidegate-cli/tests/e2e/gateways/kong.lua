@@ -11,10 +11,28 @@ local function variable(name)
   end
 end
 
+local GRPC_STATUSES = { [403] = 7, [429] = 8, [503] = 14 }
+
 kong = {
+  ctx = setmetatable({}, {
+    __index = function()
+      return ngx.ctx
+    end,
+  }),
+  service = {
+    request = { set_header = ngx.req.set_header, clear_header = ngx.req.clear_header },
+    response = {
+      get_header = function(name)
+        return ngx.var["upstream_http_" .. name:gsub("-", "_")]
+      end,
+    },
+  },
   client = { get_forwarded_ip = variable("remote_addr") },
   log = { err = print },
   request = {
+    get_header = function(name)
+      return ngx.req.get_headers()[name]
+    end,
     get_headers = ngx.req.get_headers,
     get_host = variable("host"),
     get_method = ngx.req.get_method,
@@ -25,7 +43,10 @@ kong = {
     exit = function(status, body, headers)
       ngx.status = status
       set_headers(headers)
-      ngx.print(body)
+      if ngx.var.content_type == "application/grpc" and not ngx.header["content-type"] then
+        ngx.header["grpc-status"] = GRPC_STATUSES[status]
+      end
+      ngx.print(body or "")
       return ngx.exit(status)
     end,
   },

@@ -1,150 +1,42 @@
 //! The configurations under `deploy/`, in the real gateways. Only their ports are changed.
 
+mod completions;
+mod reports;
+mod shipped;
 mod tokens;
-
-use std::process::Stdio;
 
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
-use tidegate_testkit::{Program, free_port, tool};
+use tidegate_testkit::free_port;
 
-use crate::support::{
-    Backend, Folder, Server, Wire, client, eventually, repository, start_nginx, status,
-};
+use crate::support::{Backend, Server, Wire, repository, status};
+use shipped::Gateway;
 
 const POLICY: &str = "
 deny: {path: /secret}
 allow: {path: /health}
+attributes:
+  account: {from: header.x-api-key, table: {c: acme}}
+backend_headers: account
 limits:
   - {name: login, match: {path: /login, method: POST, host: 127.0.0.1}, key: ip, rate: 3/h}
   - {name: per-key, match: {path: /data}, key: header.x-api-key, rate: 1/h}
 ";
 
-struct Gateway {
-    url: String,
-    _program: Program,
-    _folder: Folder,
-}
-
-fn port_of(url: &str) -> &str {
-    url.rsplit(':').next().unwrap()
-}
-
-/// A shipped file, to listen on loopback and reach these servers.
-fn shipped(file: &str, port: u16, server: &Server, app: &str) -> String {
-    let text = std::fs::read_to_string(repository().join("deploy").join(file)).unwrap();
-    let ports =
-        [("8080", port_of(&server.api)), ("8081", port_of(&server.grpc)), ("3000", port_of(app))];
-    let text = text
-        .replace("0.0.0.0", "127.0.0.1")
-        .replace("listen 8000", "listen 127.0.0.1:8000")
-        .replace("\":8000", "\"127.0.0.1:8000");
-    let port = port.to_string();
-    let numbers = regex::Regex::new(r"\b(8000|8080|8081|3000)\b").unwrap();
-    let new = |old: &regex::Captures<'_>| {
-        ports.iter().find(|(known, _)| *known == &old[0]).map_or(&*port, |(_, new)| new)
-    };
-    numbers.replace_all(&text, new).into_owned()
-}
-
-impl Gateway {
-    fn start(start: impl FnOnce(&Folder, u16) -> Program) -> Self {
-        let (folder, port) = (Folder::with(&[]), free_port());
-        Self {
-            url: format!("http://127.0.0.1:{port}"),
-            _program: start(&folder, port),
-            _folder: folder,
-        }
-    }
-
-    fn envoy(server: &Server, app: &str) -> Self {
-        Self::envoy_with(server, app, |config| config)
-    }
-
-    fn envoy_with(server: &Server, app: &str, edit: impl FnOnce(String) -> String) -> Self {
-        Self::start(|folder, port| {
-            folder.write("envoy.yaml", &edit(shipped("envoy/envoy.yaml", port, server, app)));
-            let mut command = Program::command("envoy");
-            command.args(["--concurrency", "1", "--disable-hot-restart", "-l", "critical", "-c"]);
-            Program::start(command.arg(folder.path("envoy.yaml")), port)
-        })
-    }
-
-    fn nginx(server: &Server, app: &str) -> Self {
-        Self::start(|folder, port| {
-            start_nginx(folder, "", &shipped("nginx/tidegate.conf", port, server, app), port)
-        })
-    }
-
-    fn traefik(server: &Server, app: &str) -> Self {
-        Self::start(|folder, port| {
-            for file in ["traefik.yaml", "routes.yaml"] {
-                folder.write(file, &shipped(&format!("traefik/{file}"), port, server, app));
-            }
-            let mut command = Program::command("traefik");
-            command.args(["--configFile", "traefik.yaml"]).stdout(Stdio::null());
-            Program::start(command.current_dir(folder.path("")), port)
-        })
-    }
-
-    fn caddy(server: &Server, app: &str) -> Self {
-        Self::start(|folder, port| {
-            let alone = "{\nadmin off\ndefault_bind 127.0.0.1\nlog {\nlevel fatal\n}\n}\n";
-            folder.write(
-                "Caddyfile",
-                &(alone.to_owned() + &shipped("caddy/Caddyfile", port, server, app)),
-            );
-            let mut command = Program::command("caddy");
-            command.env_clear().env("HOME", folder.path("")).args(["run", "--config", "Caddyfile"]);
-            Program::start(command.current_dir(folder.path("")), port)
-        })
-    }
-
-    fn kong_plugin(server: &Server, app: &str) -> Self {
-        Self::start(|folder, port| {
-            folder.write("kong.lua", include_str!("kong.lua"));
-            for file in ["tidegate/handler.lua", "tidegate/schema.lua"] {
-                folder.write(file, &shipped(&format!("kong/{file}"), port, server, app));
-            }
-            let modules = ["ndk_http_module", "ngx_http_lua_module"]
-                .map(|name| format!("load_module {}/{name}.so;", tool("nginx/modules").display()));
-            let http = format!(
-                "lua_package_path '$prefix/?.lua;;';
-                init_by_lua_block {{ require('kong') }}
-                server {{ listen 127.0.0.1:{port}; location / {{
-                    access_by_lua_block {{ require('tidegate.handler'):access(require('kong')) }}
-                    proxy_pass {app};
-                }} }}"
-            );
-            start_nginx(folder, &modules.concat(), &http, port)
-        })
-    }
-
-    fn request(&self, method: &str, target: &str) -> reqwest::RequestBuilder {
-        client().build().unwrap().request(method.parse().unwrap(), format!("{}{target}", self.url))
-    }
-
-    async fn ready(self) -> Self {
-        eventually("the gateway's routes", async || {
-            status(self.request("GET", "/health")).await == 200
-        })
-        .await;
-        self
-    }
-}
-
 /// How the gateways differ.
 struct Expected {
     tells_the_allowed: bool,
+    tells_the_backend: bool,
     denies_with: u16,
     when_down: u16,
 }
 
-const USUAL: Expected = Expected { tells_the_allowed: true, denies_with: 403, when_down: 200 };
+const USUAL: Expected =
+    Expected { tells_the_allowed: true, tells_the_backend: true, denies_with: 403, when_down: 200 };
 
-async fn enforces_the_policy(start: fn(&Server, &str) -> Gateway, expected: Expected) {
+async fn enforces_the_policy(start: shipped::Start, expected: Expected) {
     let (mut server, app) = (Server::serving(POLICY, "").await, Backend::start().await);
-    let gateway = start(&server, &app.url).ready().await;
+    let gateway = start(&[&server], &app.url).ready().await;
     let login = || gateway.request("POST", "/login?next=1").body("user=ann");
 
     for remaining in ["2", "1", "0"] {
@@ -177,8 +69,11 @@ async fn enforces_the_policy(start: fn(&Server, &str) -> Gateway, expected: Expe
         ("x-forwarded-host", "other.example"),
         ("connection", "x-forwarded-uri, x-forwarded-for, x-forwarded-method, x-forwarded-host"),
     ] {
-        let answer = status(login().header(name, forged)).await;
-        assert!(answer == 429 || name == "connection" && answer == 400, "{name}: {answer}");
+        let answer =
+            login().header(name, forged).send().await.ok().map(|answer| answer.status().as_u16());
+        // Envoy takes the last for a broken request, and closes the connection.
+        let is_broken = name == "connection" && matches!(answer, Some(400) | None);
+        assert!(answer == Some(429) || is_broken, "{name}: {answer:?}");
     }
     // Nor can a client make the check itself fail, and pass that way.
     let many: String = (0..150).map(|nth| format!("x-{nth}: {}\r\n", "a".repeat(150))).collect();
@@ -213,6 +108,9 @@ async fn enforces_the_policy(start: fn(&Server, &str) -> Gateway, expected: Expe
         twice.status() == 429
             || twice.json::<Value>().await.unwrap()["headers"]["x-api-key"] != "a"
     );
+    if expected.tells_the_backend {
+        tells_the_backend_the_account(&gateway).await;
+    }
     assert_eq!(status(gateway.request("GET", "/secret")).await, expected.denies_with);
     let unlimited = gateway.request("GET", "/health").send().await.unwrap();
     assert!(!unlimited.headers().keys().any(|name| name.as_str().contains("ratelimit")));
@@ -226,9 +124,40 @@ async fn enforces_the_policy(start: fn(&Server, &str) -> Gateway, expected: Expe
     }
 }
 
+async fn tells_the_backend_the_account(gateway: &Gateway) {
+    for (key, account) in [("c", json!("acme")), ("unknown", Value::Null)] {
+        let request = || gateway.request("GET", "/who").header("x-api-key", key);
+        let response = request().send().await.unwrap();
+        assert!(!response.headers().keys().any(|name| name.as_str().contains("tidegate")));
+        assert_eq!(
+            response.json::<Value>().await.unwrap()["headers"]["x-tidegate-account"],
+            account
+        );
+        for name in ["x-tidegate-account", "x_tidegate_account"] {
+            let response = request().header(name, "forged").send().await.unwrap();
+            assert!([200, 400].contains(&response.status().as_u16()), "{name}: {response:?}");
+            assert!(!response.text().await.unwrap().contains("forged"), "{name}");
+        }
+    }
+}
+
 #[tokio::test]
 async fn the_shipped_config_works_in_envoy() {
-    enforces_the_policy(Gateway::envoy, Expected { denies_with: 429, ..USUAL }).await;
+    enforces_the_policy(Gateway::envoy, USUAL).await;
+}
+
+#[tokio::test]
+async fn the_rate_limit_filter_works_in_envoy() {
+    enforces_the_policy(
+        Gateway::envoy_rate_limit,
+        Expected { denies_with: 429, tells_the_backend: false, ..USUAL },
+    )
+    .await;
+}
+
+#[tokio::test]
+async fn the_shipped_config_works_in_haproxy() {
+    enforces_the_policy(Gateway::haproxy, USUAL).await;
 }
 
 #[tokio::test]
@@ -253,7 +182,7 @@ async fn the_shipped_config_works_in_caddy() {
 #[tokio::test]
 async fn an_app_that_is_down_is_still_a_502_in_caddy() {
     let server = Server::serving(POLICY, "").await;
-    let gateway = Gateway::caddy(&server, &format!("http://127.0.0.1:{}", free_port()));
+    let gateway = Gateway::caddy(&[&server], &format!("http://127.0.0.1:{}", free_port()));
     assert_eq!(status(gateway.request("POST", "/login")).await, 502);
 }
 
@@ -267,8 +196,8 @@ async fn each_layer_charges_only_its_own_limit_in_nginx_and_in_envoy() {
     let policy = std::fs::read_to_string(repository().join("deploy/layered/policy.yaml")).unwrap();
     let (server, app) =
         (Server::serving(&policy.replace("/min", "/365day"), "").await, Backend::start().await);
-    let gateway = Gateway::envoy(&server, &app.url);
-    let edge = Gateway::nginx(&server, &gateway.url);
+    let gateway = Gateway::envoy(&[&server], &app.url);
+    let edge = Gateway::nginx(&[&server], &gateway.url);
     let response =
         edge.request("GET", "/orders").header("x-api-key", "k-bob").send().await.unwrap();
     assert_eq!(response.status(), 200);

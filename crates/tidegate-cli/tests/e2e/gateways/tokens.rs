@@ -40,7 +40,7 @@ async fn no_token_that_passes_jwt_authn_escapes_its_limit_in_envoy() {
         ]}}}],
     }});
     let app = Backend::start().await;
-    let gateway = Gateway::envoy_with(&server, &app.url, |config| {
+    let gateway = Gateway::envoy_with("envoy.yaml", &[&server], &app.url, |config| {
         config.replace("http_filters:\n", &format!("http_filters:\n                  - {filter}\n"))
     });
     let ask = |target: String, lines: &[String]| {

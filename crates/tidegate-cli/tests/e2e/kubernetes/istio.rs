@@ -13,9 +13,8 @@ fn envoy(folder: &Folder, file: &str, tidegate: &str, upstream: &str) -> (Progra
         &read_to_string(repository().join("deploy/istio").join(file)).unwrap(),
     )
     .unwrap();
-    let [filter, mut host] =
-        [0, 1].map(|nth| resource["spec"]["configPatches"][nth]["patch"]["value"].clone());
-    (host["name"], host["domains"]) = (json!("all"), json!(["*"]));
+    let filter = &resource["spec"]["configPatches"][0]["patch"]["value"];
+    let mut host = json!({"name": "all", "domains": ["*"]});
     host["routes"] = json!([{"match": {"prefix": "/"}, "route": {"cluster": "upstream"}}]);
     let (port, typed) =
         (free_port(), |kind: &str| format!("type.googleapis.com/envoy.extensions.{kind}"));

@@ -9,9 +9,13 @@ use std::{
 };
 
 use bytes::Bytes;
+use futures_util::{StreamExt, stream};
 use http::{Request, Response};
-use http_body_util::{BodyExt, Full, combinators::BoxBody};
-use hyper::{body::Incoming, service::service_fn};
+use http_body_util::{BodyExt, Full, StreamBody, combinators::BoxBody};
+use hyper::{
+    body::{Frame, Incoming},
+    service::service_fn,
+};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo},
     server::conn::auto,
@@ -22,7 +26,8 @@ use tokio::{net::TcpListener, sync::Semaphore};
 use tokio_rustls::TlsAcceptor;
 
 /// `/echo` streams the body back. `/held` waits for [`Backend::release`]. `/document` sends what was
-/// last [published](Backend::publish). Anything else gets the request described in JSON.
+/// last [published](Backend::publish). `/stream` waits for that after its first line. `/reset` closes the connection.
+/// `/status/N` answers with that status, and says that it cost 7. Anything else gets the request described in JSON.
 pub(crate) struct Backend {
     pub(crate) url: String,
     state: Arc<State>,
@@ -99,7 +104,7 @@ impl Backend {
 async fn answer(
     state: Arc<State>,
     request: Request<Incoming>,
-) -> hyper::Result<Response<BoxBody<Bytes, hyper::Error>>> {
+) -> anyhow::Result<Response<BoxBody<Bytes, hyper::Error>>> {
     state.requests.fetch_add(1, SeqCst);
     let (head, body) = request.into_parts();
     let text = match head.uri.path() {
@@ -108,6 +113,24 @@ async fn answer(
                 .header("content-type", "text/event-stream")
                 .body(body.boxed())
                 .unwrap());
+        }
+        "/stream" => {
+            let last = async move {
+                state.gate.acquire().await.unwrap().forget();
+                "last\n"
+            };
+            let lines = stream::iter(["first\n"]).chain(stream::once(last));
+            let body = StreamBody::new(lines.map(|line| Ok(Frame::data(line.into()))));
+            return Ok(Response::builder()
+                .header("x-accel-buffering", "no")
+                .body(BodyExt::boxed(body))?);
+        }
+        "/reset" => anyhow::bail!("the test asked for a reset"),
+        path if let Some(status) = path.strip_prefix("/status/") => {
+            return Ok(Response::builder()
+                .status(status)
+                .header("x-tokens-used", 7)
+                .body(BoxBody::default())?);
         }
         "/document" => state.document.lock().clone(),
         path => {

@@ -108,6 +108,7 @@ pub(crate) struct Server {
     pub(crate) folder: Folder,
     pub(crate) api: String,
     pub(crate) grpc: String,
+    pub(crate) spoe: String,
     pub(crate) admin: String,
     /// With the token, if the server made it.
     pub(crate) dashboard: String,
@@ -136,7 +137,7 @@ impl Server {
 
     pub(crate) async fn spawn(folder: Folder, mut command: Command) -> Self {
         command.envs(
-            ["TIDEGATE_LISTEN", "TIDEGATE_GRPC", "TIDEGATE_ADMIN"]
+            ["TIDEGATE_LISTEN", "TIDEGATE_GRPC", "TIDEGATE_SPOE", "TIDEGATE_ADMIN"]
                 .map(|port| (port, "127.0.0.1:0")),
         );
         command.stdout(Stdio::piped()).stderr(Stdio::piped());
@@ -154,6 +155,7 @@ impl Server {
             folder,
             api: String::new(),
             grpc: String::new(),
+            spoe: String::new(),
             admin: String::new(),
             dashboard: String::new(),
             proxy: String::new(),
@@ -172,6 +174,9 @@ impl Server {
                     server.proxy = url.to_owned()
                 }
                 Some((frontend, url)) if frontend.contains("gRPC") => server.grpc = url.to_owned(),
+                Some((frontend, url)) if frontend.ends_with("agent") => {
+                    server.spoe = url.to_owned()
+                }
                 Some((frontend, url)) if frontend.ends_with("admin port") => {
                     server.admin = url.to_owned()
                 }
@@ -297,6 +302,10 @@ impl Wire {
 
     pub(crate) async fn write_bytes(&mut self, bytes: &[u8]) {
         self.0.write_all(bytes).await.unwrap();
+    }
+
+    pub(crate) fn reset(self) {
+        socket2::SockRef::from(&self.0).set_linger(Some(Duration::ZERO)).unwrap();
     }
 
     pub(crate) async fn stop_sending(&mut self) {

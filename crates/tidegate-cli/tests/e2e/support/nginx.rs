@@ -12,7 +12,7 @@ pub(crate) fn start_nginx(folder: &Folder, main: &str, http: &str, port: u16) ->
         "nginx.conf",
         &format!(
             "{main}\ndaemon off; master_process off; pid nginx.pid; error_log stderr emerg; events {{}}
-            http {{ access_log off; {}\n{http}\n}}",
+            http {{ access_log access.log; {}\n{http}\n}}",
             temporary.concat()
         ),
     );

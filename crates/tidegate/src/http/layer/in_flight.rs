@@ -21,7 +21,9 @@ struct Held {
 }
 
 impl InFlight {
-    pub(super) fn new(ticket: Ticket) -> Self {
+    /// Keeps a ticket's permits renewed. A request that ends with no answer counts as one whose client has left.
+    #[doc(hidden)]
+    pub fn new(ticket: Ticket) -> Self {
         ticket.expect_answer();
         let ticket = Arc::new(ticket);
         let renewing = ticket.hold().and(Handle::try_current().ok()).map(|runtime| {
@@ -37,7 +39,9 @@ impl InFlight {
         &self.0.ticket
     }
 
-    pub(super) fn answered<B>(&self, response: &Response<B>) {
+    /// The backend has begun this response.
+    #[doc(hidden)]
+    pub fn answered<B>(&self, response: &Response<B>) {
         let (headers, status) = (response.headers(), Ending::status(response.status().as_u16()));
         let is_grpc = || {
             headers
@@ -52,7 +56,9 @@ impl InFlight {
         self.read_costs(response.headers());
     }
 
-    pub(super) fn ended_with(&self, trailers: &HeaderMap) {
+    /// The response has ended with these trailers.
+    #[doc(hidden)]
+    pub fn ended_with(&self, trailers: &HeaderMap) {
         self.read_costs(trailers);
         if is_grpc_error(trailers) {
             self.ticket().finish(Ending::error());

@@ -142,7 +142,7 @@ impl RateLimitLayer {
 
     #[inline]
     fn request<'a>(&'a self, head: &'a Parts) -> Arrived<'a> {
-        Arrived { layer: self, http: HttpRequest { head, peer: Peer::Unknown } }
+        Arrived { layer: self, http: HttpRequest::new(head, Peer::Unknown, Reporting::Observed) }
     }
 
     /// A limit on something that no request has would never apply.

@@ -13,7 +13,7 @@ use pin_project_lite::pin_project;
 use tower::Service;
 
 use super::{InFlight, RateLimitLayer, ResponseBody};
-use crate::{Decision, Ending, Pending, admission::Options};
+use crate::{Decision, Ending, Pending, admission::Options, http::BackendHeaders};
 
 /// A service behind a [`RateLimitLayer`].
 #[derive(Clone, Debug)]
@@ -70,6 +70,12 @@ impl<S> RateLimit<S> {
         if !decision.is_allowed() {
             return Stage::answered(self.layer.request(&head).http.refusal(&decision));
         }
+        let for_backend = BackendHeaders::of(
+            decision.policy(),
+            &self.layer.request(&head),
+            decision.summary.began,
+        );
+        for_backend.write(&mut head.headers);
         let in_flight = decision.take_ticket().map(InFlight::new);
         if let Some(in_flight) = &in_flight {
             head.extensions.insert(in_flight.clone());

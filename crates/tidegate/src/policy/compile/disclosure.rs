@@ -1,7 +1,14 @@
-//! The settings that say who may see what: `secret`, `public` and `cors_origins`.
+//! The settings that say who may see what: `secret`, `public`, `cors_origins` and `backend_headers`.
 
-use super::Compiler;
-use crate::policy::{PolicySpec, attributes::Secrecy, matching::Pattern};
+use super::{Compiler, matcher::Scope};
+use crate::policy::{
+    PolicySpec,
+    attributes::{Read, Secrecy},
+    matching::Pattern,
+};
+
+/// Tidegate and the gateways tell each other things in the headers of these names.
+const TAKEN_HEADERS: [&str; 6] = ["request", "settle", "status", "ticket", "timeout", "token"];
 
 impl Compiler<'_> {
     /// This runs before any attribute is read, because each is marked as it is added.
@@ -16,6 +23,24 @@ impl Compiler<'_> {
                 }
             }
         }
+    }
+
+    /// Each header's name in lower case, with its attribute.
+    pub(super) fn backend_headers(&mut self, spec: &PolicySpec) -> Vec<(String, Read)> {
+        let mut headers = Vec::<(String, Read)>::new();
+        for written in spec.backend_headers.iter().flat_map(|list| &list.items) {
+            let name = written.trim().to_ascii_lowercase();
+            let name = name.replace(|letter: char| !letter.is_ascii_alphanumeric(), "-");
+            let header = format!("x-tidegate-{name}");
+            if TAKEN_HEADERS.contains(&&*name) || headers.iter().any(|(other, _)| *other == header)
+            {
+                let problem = written.problem(format!("the header `{header}` is in use already"));
+                self.problems
+                    .push(problem.fix("derive an attribute of another name from this one"));
+            }
+            headers.push((header, self.read(written, &Scope::default())));
+        }
+        headers
     }
 
     pub(super) fn cors_origins(&mut self, spec: &PolicySpec) -> Vec<Pattern> {

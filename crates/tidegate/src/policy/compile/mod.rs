@@ -55,6 +55,7 @@ pub(super) fn compile(spec: &PolicySpec, document: &Document) -> Result<Policy, 
     compiler.clients(spec);
     compiler.secrecy(spec);
     let cors_origins = compiler.cors_origins(spec);
+    let backend_headers = compiler.backend_headers(spec);
     let deny = compiler.gate(spec.deny.as_ref());
     let allow = compiler.gate(spec.allow.as_ref());
     let owners = compiler.owners(spec);
@@ -91,6 +92,7 @@ pub(super) fn compile(spec: &PolicySpec, document: &Document) -> Result<Policy, 
         secret_captures: names.anywhere.secret_captures(&attributes, None),
         attributes: attributes.into(),
         cors_origins,
+        backend_headers,
         deny: deny.into(),
         allow: allow.into(),
         secret_wordings,

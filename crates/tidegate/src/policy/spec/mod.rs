@@ -34,6 +34,8 @@ pub struct PolicySpec {
     pub(crate) public: Option<OneOrMany<String>>,
     /// The sites whose pages may read a refusal of a request that they sent with cookies, such as `https://app.example.com`.
     pub(crate) cors_origins: Option<OneOrMany<String>>,
+    /// Attributes that the backend is told, in headers that no client can forge: `account` goes in `X-Tidegate-Account`.
+    pub(crate) backend_headers: Option<OneOrMany<String>>,
     /// Requests that are refused with 403. Beats `allow`.
     pub(crate) deny: Option<OneOrMany<MatcherSpec>>,
     /// Requests that skip every limit.

@@ -152,8 +152,16 @@ pub(crate) trait Coordination {
 
 /// What to do with a ticket's record.
 pub(crate) enum TicketCommand {
-    Put { record: Vec<u8>, life: Micros },
+    /// It leaves a record that is there already, and answers with that one.
+    Put {
+        record: Vec<u8>,
+        life: Micros,
+    },
     Get,
     Take,
-    Swap { old: Vec<u8>, new: Vec<u8>, life: Micros },
+    Swap {
+        old: Vec<u8>,
+        new: Vec<u8>,
+        life: Micros,
+    },
 }

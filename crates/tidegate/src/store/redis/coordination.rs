@@ -143,8 +143,9 @@ impl Coordination for RedisStore {
                 TicketCommand::Get => self.query(tag, cmd("GET").arg(key).take()).await,
                 TicketCommand::Take => self.query(tag, cmd("GETDEL").arg(key).take()).await,
                 TicketCommand::Put { record, life } => {
-                    let command = cmd("PSETEX").arg(key).arg(life / 1_000).arg(record).take();
-                    self.query(tag, command).await.map(|()| None)
+                    let mut command = cmd("SET");
+                    command.arg(key).arg(record).arg(&["NX", "GET", "PX"]).arg(life / 1_000);
+                    self.query(tag, command).await
                 }
                 TicketCommand::Swap { old, new, life } => {
                     let command =

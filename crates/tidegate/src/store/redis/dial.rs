@@ -115,6 +115,11 @@ impl Dialler {
             Some(config) => Some(TlsConnector::from(config.current().await)),
             None => None,
         };
+        #[cfg(unix)]
+        if let Some(path) = address.unix_path() {
+            let stream = tokio::net::UnixStream::connect(path).await;
+            return in_time(log_in(stream.map_err(ConnectionError::passing)?, &login)).await;
+        }
         let sockets = resolve(address).await?;
         let attempt = async |socket| {
             let mut connection = in_time(open(socket, &address.0, tls.as_ref(), &login)).await?;

@@ -14,8 +14,18 @@ pub struct RedisError(pub(super) String);
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Address(pub(super) String, pub(super) u16);
 
+impl Address {
+    /// A Unix socket has its absolute path in place of a host.
+    pub(super) fn unix_path(&self) -> Option<&str> {
+        self.0.starts_with('/').then_some(&self.0)
+    }
+}
+
 impl fmt::Display for Address {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(path) = self.unix_path() {
+            return write!(out, "unix:{path}");
+        }
         write!(out, "{}:{}", self.0, self.1)
     }
 }
@@ -35,6 +45,7 @@ pub(super) struct Login {
 /// | `redis://[[user]:password@]host[:port][/database]` | One server, or any node of a Cluster |
 /// | `redis+cluster://[[user]:password@]host:port,host:port` | Several nodes of a Cluster |
 /// | `redis+sentinel://[[user]:password@]host:port,host:port/name[/database]` | Sentinels, and the name they know the primary by. Their own login goes in `?sentinel_user=…&sentinel_password=…`. |
+/// | `unix:PATH` | One server, on a Unix socket |
 ///
 /// `rediss` in place of `redis` adds TLS. `valkey` and `valkeys` mean the same as those two.
 ///
@@ -121,6 +132,11 @@ impl FromStr for RedisSettings {
     /// No error repeats any of the URL, which may hold a password.
     fn from_str(url: &str) -> Result<Self, RedisError> {
         let bad = |why: &str| RedisError(format!("the Redis URL {why}"));
+        if let Some(path) = url.trim().strip_prefix("unix:") {
+            let path = std::path::absolute(path).map_err(|_| bad("needs a path after unix:"))?;
+            let seeds = vec![Address(path.to_string_lossy().into_owned(), 0)];
+            return Ok(Self { seeds, .."redis://localhost".parse()? });
+        }
         let (scheme, rest) = url.trim().split_once("://").unwrap_or_default();
         let scheme = scheme.to_ascii_lowercase();
         let (transport, topology) = scheme.split_once(['+', '-']).unwrap_or((&scheme, ""));
@@ -128,7 +144,7 @@ impl FromStr for RedisSettings {
         let is_plain = matches!(transport, "redis" | "valkey");
         if !(uses_tls || is_plain) || !matches!(topology, "" | "cluster" | "sentinel") {
             return Err(bad(
-                "must start with redis://, rediss://, redis+cluster:// or redis+sentinel://, or the same with valkey",
+                "must start with redis://, rediss://, redis+cluster:// or redis+sentinel://, the same with valkey, or unix:",
             ));
         }
         let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));

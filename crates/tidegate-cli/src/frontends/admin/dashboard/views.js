@@ -156,6 +156,7 @@ function limitCard(limit, history) {
           limit.shadow && pill("other", "shadow"),
           limit.rate !== null && pill("quiet", `${number(limit.rate)}/s in force`),
           limit.in_flight !== null && pill("quiet", `${limit.in_flight} in flight${limit.concurrency === null ? "" : `, limit ${limit.concurrency}`}`),
+          limit.unheard > 0 && pill("warn", `${number(limit.unheard)} not reported by their gateway`),
           limit.lacks_signal && pill("warn", "adapt has no signal"),
           Boolean(limit.waiting) && pill("warn", `${limit.waiting} waiting`),
           Boolean(limit.open_breakers) && pill("bad", "open"),
@@ -180,7 +181,7 @@ export function limits(status, history) {
   /** @param {Limit} limit */
   const why = ({ missing_key, unheard }) =>
     missing_key > 0 ? `${number(missing_key)} requests had no key`
-      : unheard > 0 ? `${number(unheard)} requests came through a gateway, which never says how they end`
+      : unheard > 0 ? `${number(unheard)} requests came through a gateway that does not report how they end`
         : "no request has come its way";
   const rows = idle.map((limit) => plain("tr", plain("td", limit.name), plain(limit.missing_key + limit.unheard > 0 ? "td.warn" : "td.quiet", why(limit))));
   return [

@@ -1,0 +1,104 @@
+//! The port where nginx, HAProxy and Kong report how requests end, one datagram for each.
+//!
+//! It needs no token. Only a gateway knows a ticket, and nothing is ever sent back.
+
+mod line;
+
+use std::{
+    sync::Arc,
+    task::{Context, Waker},
+    time::Duration,
+};
+
+use futures_util::FutureExt;
+use tidegate::{Engine, Limiter, TicketError};
+use tokio::{
+    net::UdpSocket,
+    sync::{OwnedSemaphorePermit, Semaphore},
+};
+
+use crate::monitor::{Monitor, ReportResult};
+pub(crate) use line::Line;
+
+const MAX_DATAGRAM_BYTES: usize = 8 << 10;
+/// Past this many reports that wait for Redis, the socket is left unread.
+const MAX_UNDER_WAY: usize = 1_024;
+/// A gateway sends each report once, so while Redis is down this many are tried again, each second for a minute.
+const MAX_RETRYING: usize = 16_384;
+const RETRIES: u32 = 60;
+/// Each abandoned request is remembered for a while, and anybody can name one.
+const MAX_ABANDONED: &str = "5000/s";
+
+pub(crate) struct Completions {
+    engine: Arc<Engine>,
+    monitor: Arc<Monitor>,
+    retrying: Semaphore,
+    abandoned: Limiter,
+}
+
+impl Completions {
+    pub(crate) const NAME: &str = "the port for gateways' reports";
+
+    pub(crate) fn new(engine: Arc<Engine>, monitor: Arc<Monitor>) -> anyhow::Result<Arc<Self>> {
+        let (retrying, abandoned) =
+            (Semaphore::new(MAX_RETRYING), Limiter::new(MAX_ABANDONED.parse()?));
+        Ok(Arc::new(Self { engine, monitor, retrying, abandoned }))
+    }
+
+    pub(crate) async fn receive(self: Arc<Self>, socket: UdpSocket) {
+        let (under_way, mut buffer) =
+            (Arc::new(Semaphore::new(MAX_UNDER_WAY)), vec![0; MAX_DATAGRAM_BYTES]);
+        while let Ok(place) = under_way.clone().acquire_owned().await {
+            let Ok(length) = socket.recv(&mut buffer).await else { continue };
+            match Line::parse(&buffer[..length]) {
+                None => self.count(ReportResult::Malformed),
+                Some(Line::Abandoned { .. }) if !self.abandoned.check(()).is_allowed() => {
+                    self.count(ReportResult::Dropped)
+                }
+                Some(line) => {
+                    // Without Redis this ends at once, and needs no task.
+                    let mut applying = self.clone().apply(line, place).boxed();
+                    if applying.poll_unpin(&mut Context::from_waker(Waker::noop())).is_pending() {
+                        tokio::spawn(applying);
+                    }
+                }
+            }
+        }
+    }
+
+    async fn apply(self: Arc<Self>, line: Line, place: OwnedSemaphorePermit) {
+        let mut result = self.try_once(&line).await;
+        drop(place);
+        if result == Err(TicketError::StoreFailed)
+            && let Ok(_place) = self.retrying.try_acquire()
+        {
+            for _ in 0..RETRIES {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                result = self.try_once(&line).await;
+                if result != Err(TicketError::StoreFailed) {
+                    break;
+                }
+            }
+        }
+        self.count(match result {
+            Ok(()) => ReportResult::Accepted,
+            Err(TicketError::Unknown) => ReportResult::UnknownTicket,
+            Err(_) => ReportResult::Dropped,
+        });
+    }
+
+    async fn try_once(&self, line: &Line) -> Result<(), TicketError> {
+        let tickets = self.engine.tickets();
+        match line {
+            Line::Finished { ticket, ending, report } => {
+                tickets.finish_with(ticket, *ending, Some(report.clone())).await
+            }
+            Line::NothingHeld => Ok(()),
+            Line::Abandoned { request_id } => tickets.abandon(request_id).await,
+        }
+    }
+
+    fn count(&self, result: ReportResult) {
+        self.monitor.reports.add(result as usize, 1);
+    }
+}
