@@ -10,6 +10,9 @@ spec:
     - {group: gateway.networking.k8s.io, kind: Gateway, name: public}
   extProc:
     - backendRefs: [{name: tidegate, port: 8081}]
+      # Each running request has a stream, and one that overflows these passes unchecked. The defaults are 1,024.
+      backendSettings:
+        circuitBreaker: {maxParallelRequests: 100000, maxPendingRequests: 100000}
       failOpen: true
       # A request that waits longer passes early, so keep this above any `max_wait`.
       messageTimeout: 10s

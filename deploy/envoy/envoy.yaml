@@ -60,9 +60,7 @@ static_resources:
       typed_extension_protocol_options:
         envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
           "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
-          explicit_http_config:
-            # Without pings, Tidegate would close a connection whose streams are all quiet, and release their permits.
-            http2_protocol_options: {connection_keepalive: {interval: 60s, timeout: 10s}}
+          explicit_http_config: {http2_protocol_options: {}}
       load_assignment:
         cluster_name: tidegate
         endpoints:

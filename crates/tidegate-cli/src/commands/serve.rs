@@ -283,22 +283,29 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
             Http::new(Proxy::new(engine.clone(), settings.clone(), lifecycle.clone()))
         })?;
     }
+    let idle_timeout = server.idle_timeout();
     // Last, so that a port that was asked for wins over their defaults.
     server.open_optional("--grpc", (api.grpc, Address::loopback(8081)), tls.clone(), || {
-        Grpc::new(RateLimitService::new(engine.clone(), !api.grpc_bare), access.clone(), &lifecycle)
+        Grpc::new(
+            RateLimitService::new(engine.clone(), !api.grpc_bare),
+            access.clone(),
+            &lifecycle,
+            idle_timeout,
+        )
     })?;
     server.open_optional("--spoe", (api.spoe, Address::loopback(8083)), tls.clone(), || {
         Agent::new(engine.clone(), access.clone(), monitor.clone())
     })?;
     let beside_listen = match listen {
-        Address::Unix(path) => Address::Unix(path.with_added_extension("reports")),
+        // Linux may queue only ten datagrams on a Unix socket, and loses the rest of a burst.
+        Address::Unix(_) => Address::loopback(8080),
         address => address,
     };
     let completions = Completions::new(engine.clone(), monitor.clone())?;
     server.open_datagrams(
         (Completions::NAME, "--reports"),
         (api.reports, beside_listen),
-        |socket| completions.receive(socket),
+        |socket, draining| completions.serve(socket, draining),
     )?;
     let (link, _token) = admin.open(
         &mut server,

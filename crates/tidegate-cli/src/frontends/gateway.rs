@@ -5,15 +5,15 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode, Uri, request::Parts};
 use tidegate::{
-    Decision, Engine,
+    Decision, Engine, TicketRegistry,
     http::{HttpRequest, error_response},
 };
 
 pub(super) const TICKET: HeaderName = HeaderName::from_static("x-tidegate-ticket");
 /// Tells the gateway that there is nothing to report.
 pub(super) const NO_TICKET: &str = "none";
-/// The share of a gateway's timeout that is left for the answer to travel, and the most that it is.
-const TRAVEL: (u32, Duration) = (4, Duration::from_millis(250));
+/// A quarter of a gateway's timeout is left for the answer to travel, up to this.
+const MAX_TRAVEL: Duration = Duration::from_millis(250);
 
 /// A gateway that will report how the request ends.
 pub(super) struct Reporter<'a> {
@@ -21,6 +21,13 @@ pub(super) struct Reporter<'a> {
     pub(super) request_id: Option<&'a str>,
     /// How long the gateway waits for the answer, after which it may let the request through.
     pub(super) timeout: Option<&'a str>,
+}
+
+pub(super) struct Admitted {
+    /// `None` if an earlier check admitted the same request.
+    pub(super) decision: Option<Decision>,
+    /// `None` if there is nothing to report.
+    pub(super) ticket: Option<String>,
 }
 
 /// `None` if a name or a value is not valid in HTTP, or there are too many.
@@ -46,7 +53,7 @@ pub(super) fn request_head(method: &[u8], target: &[u8], headers: HeaderMap) -> 
     Some(head)
 }
 
-/// A client can bring this about, so it must not be an error, which a gateway may take as leave to pass.
+/// A client can bring this about, so it must not be an error, on which a gateway may fail open.
 pub(super) fn unreadable_request() -> Response<Bytes> {
     error_response(StatusCode::BAD_REQUEST, "The request's target or headers are not valid.")
 }
@@ -64,24 +71,25 @@ pub(super) async fn admit(
     }
 }
 
-/// As [`admit`]. It returns the decision, unless the request was admitted before, and the ticket if one is needed.
+/// As [`admit`], for a gateway that reports how the request ends.
 pub(super) async fn admit_with_ticket(
     engine: &Engine,
     request: HttpRequest<'_>,
     Reporter { request_id, timeout }: Reporter<'_>,
-) -> Result<(Option<Decision>, Option<String>), Response<Bytes>> {
+) -> Result<Admitted, Response<Bytes>> {
     let tickets = engine.tickets();
     // nginx asks again after an internal redirect.
     if let Some(ticket) = request_id.and_then(|id| tickets.issued_for(id)) {
-        return Ok((None, Some(ticket)));
+        return Ok(Admitted { decision: None, ticket: Some(ticket) });
     }
     let timeout = timeout.and_then(|text| humantime::parse_duration(text).ok());
-    let timeout = timeout.map(|time| time - (time / TRAVEL.0).min(TRAVEL.1));
+    let timeout = timeout.map_or(Duration::MAX, |time| time - (time / 4).min(MAX_TRAVEL));
+    let timeout = Some(timeout.min(TicketRegistry::MAX_WAIT));
     let mut decision = admit(engine, &request.reported_by_ticket(), timeout).await?;
     let ticket = match (decision.take_ticket(), request_id) {
         (None, _) => None,
         (Some(ticket), Some(id)) => Some(tickets.issue_for(ticket, id).await),
         (Some(ticket), None) => Some(tickets.issue(ticket).await),
     };
-    Ok((Some(decision), ticket))
+    Ok(Admitted { decision: Some(decision), ticket })
 }

@@ -227,26 +227,43 @@ impl Server {
         open_unless_off(P::NAME, given, &default, |address| self.open(flag, address, tls, frontend))
     }
 
-    /// Binds a socket for datagrams, which `receive` reads until the server drains. It has a thread of its own, since
-    /// datagrams are lost while their reader is busy.
+    /// Binds a socket for datagrams, and gives it to `serve` on a thread of its own, since datagrams are lost while
+    /// their reader is busy. The server before this one may keep the address while it drains, so that is waited for.
     pub(crate) fn open_datagrams<F: Future<Output = ()> + Send + 'static>(
         &mut self,
-        (name, flag): (&str, &str),
+        (name, flag): (&'static str, &str),
         (given, default): (Option<OptionalAddress>, Address),
-        receive: impl FnOnce(UdpSocket) -> F,
+        serve: impl FnOnce(UdpSocket, CancellationToken) -> F + Send + 'static,
     ) -> anyhow::Result<()> {
         let open = |address: &Address| {
             let thread = workers::start_thread("datagrams".into())?;
             let _in_runtime = thread.enter();
-            let (socket, address) =
-                sockets::bind_datagrams(address).with_context(|| cannot_listen(address, flag))?;
-            tracing::info!("{name} is on {}", address.with_scheme("udp"));
-            let receiving =
-                self.lifecycle.draining.clone().run_until_cancelled_owned(receive(socket));
-            self.lifecycle.work.spawn_on(receiving, &thread);
-            Ok(address)
+            let (wanted, draining) = (address.clone(), self.lifecycle.draining.clone());
+            let socket = match sockets::bind_datagrams(name, address) {
+                Err(error) if error.kind() == std::io::ErrorKind::AddrInUse => {
+                    tracing::warn!(
+                        "{name} will open when {address} is free; {flag} chooses another"
+                    );
+                    None
+                }
+                bound => Some(bound.with_context(|| cannot_listen(address, flag))?),
+            };
+            let serving = async move {
+                let when_free =
+                    draining.run_until_cancelled(sockets::bind_datagrams_when_free(name, &wanted));
+                let socket = if socket.is_some() { socket } else { when_free.await };
+                if let Some(socket) = socket {
+                    serve(socket, draining.clone()).await;
+                }
+            };
+            self.lifecycle.work.spawn_on(serving, &thread);
+            Ok(address.clone())
         };
         open_unless_off(name, given, &default, open).map(drop)
+    }
+
+    pub(crate) fn idle_timeout(&self) -> Duration {
+        self.idle_timeout
     }
 
     /// Serves until SIGTERM or SIGINT, then drains.

@@ -20,7 +20,7 @@ fn relay(folder: &Folder, name: &str, url: &str) {
 
 #[tokio::test]
 async fn on_redis_every_port_can_be_a_unix_socket_also_after_a_crash() {
-    const SERVE: &str = "serve policy.yaml --listen unix:api --grpc unix:grpc --spoe unix:spoe --admin unix:admin \
+    const SERVE: &str = "serve policy.yaml --listen unix:api --grpc unix:grpc --spoe unix:spoe --admin unix:admin --reports unix:reports \
         --proxy unix:proxy --upstream unix:app --redis unix:redis --redis-timeout 10s";
     let folder =
         Folder::with(&[("policy.yaml", "limits: [{name: l, key: ip, concurrency: 1, hold: 1h}]")]);
@@ -37,7 +37,7 @@ async fn on_redis_every_port_can_be_a_unix_socket_also_after_a_crash() {
     assert_eq!(status(get("proxy", "/")).await, 429);
     let line =
         format!("ticket={} status=200", started.headers()["x-tidegate-ticket"].to_str().unwrap());
-    UnixDatagram::unbound().unwrap().send_to(line.as_bytes(), path("api.reports")).await.unwrap();
+    UnixDatagram::unbound().unwrap().send_to(line.as_bytes(), path("reports")).await.unwrap();
     eventually("the report", async || status(get("proxy", "/")).await == 200).await;
     assert!(server.folder.output("admin status --url unix:admin").await.contains("l: 2 allowed"));
     for socket in ["grpc", "spoe"] {

@@ -78,7 +78,8 @@ impl Admission<'_> {
         let is_unused = match end {
             End::Admitted => false,
             End::Refused => !entry.is_charged_regardless(),
-            // A frontend that never reports keeps the charge, because a gateway that timed out may still forward the request.
+            // A gateway that timed out may still forward the request, so its rates stay charged.
+            End::Cancelled if self.options.is_gateway => entry.charge.binding.holds_permits(),
             End::Cancelled => self.options.reporting != Reporting::Never,
             // The decision that took its place has made its own charges.
             End::Superseded => true,

@@ -43,8 +43,8 @@ pub(crate) struct Options {
     pub(crate) settles: bool,
     /// Whether the request may wait in a queue for a permit.
     pub(crate) may_queue: bool,
-    /// Its gateway reports each completion a moment after the client has its answer.
-    pub(crate) completions_lag: bool,
+    /// The caller may forward the request with no answer, and reports a completion a moment after it happens.
+    pub(crate) is_gateway: bool,
     /// Whether to wait out a bucket's delay here, and not leave that to the caller.
     pub(crate) waits_for_turn: bool,
     /// The longest that the request may wait in all.

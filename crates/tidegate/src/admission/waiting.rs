@@ -17,9 +17,10 @@ use crate::{
 /// `auto` lets a trial call through as time passes, which wakes nobody.
 const ASK_AUTO_EVERY: Micros = SECOND / 4;
 
-/// A client's next request can overtake the report that its last one has ended. So behind a gateway, this many requests
-/// wait this long for a permit though their limit has no queue.
-const GRACE: (u64, Micros) = (4, 25_000);
+/// A client's next request can overtake the report that its last one has ended. So behind a gateway, a few requests
+/// wait briefly for a permit though their limit has no queue.
+const GRACE_REQUESTS: u64 = 4;
+const GRACE_WAIT: Micros = 25_000;
 
 /// A permit or a fair rate's token that a request lacks, and may wait for.
 #[derive(Clone, Copy)]
@@ -153,8 +154,9 @@ impl Admission<'_> {
     fn queue_of(&self, limit: &Limit, claim: &Claim) -> Option<(Room, Micros)> {
         let Some(queue) = limit.queue else {
             // `auto` keeps more permits than the backend needs, so a late report costs it nothing.
-            let has_grace = self.options.completions_lag && limit.auto_min().is_none();
-            return has_grace.then_some((Room::Cost(claim.cost.saturating_mul(GRACE.0)), GRACE.1));
+            let has_grace = self.options.is_gateway && limit.auto_min().is_none();
+            return has_grace
+                .then_some((Room::Cost(claim.cost.saturating_mul(GRACE_REQUESTS)), GRACE_WAIT));
         };
         let room = match queue.size {
             Some(size) => Room::Cost(size),

@@ -57,7 +57,7 @@ impl Options {
             reporting: source.reporting(),
             settles: source.settles(),
             may_queue: true,
-            completions_lag: false,
+            is_gateway: false,
             waits_for_turn: false,
             timeout: None,
         }

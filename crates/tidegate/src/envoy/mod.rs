@@ -71,7 +71,7 @@ impl<'a> Call<'a> {
             access: Access::Write,
             is_offline: false,
             reporting: Reporting::Never,
-            completions_lag: false,
+            is_gateway: false,
             settles: false,
             may_queue: self.waits_for_turn,
             waits_for_turn: self.waits_for_turn,

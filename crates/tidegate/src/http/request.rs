@@ -91,7 +91,7 @@ impl Engine {
     ) -> Result<Decision, RequestError> {
         let (timeout, options) = (timeout.map(micros), Options::of(request).waiting_for_turn());
         let decision =
-            self.start_http(request, Options { completions_lag: true, timeout, ..options })?.await;
+            self.start_http(request, Options { is_gateway: true, timeout, ..options })?.await;
         self.observe_from(request, &decision);
         Ok(decision)
     }

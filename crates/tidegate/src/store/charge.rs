@@ -38,7 +38,7 @@ pub(crate) struct Holdback {
 impl Holdback {
     #[inline]
     pub(crate) fn is_nothing(self) -> bool {
-        u64::from(self.reserved) | self.reduction == 0
+        (u64::from(self.reserved) | self.reduction) == 0
     }
 
     /// How much has to stay unused in a counter that admits `most` at once. That counter may be only

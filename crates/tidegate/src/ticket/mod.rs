@@ -90,6 +90,13 @@ impl Ticket {
         self.running.lock().starts = (!waits).then(|| self.node.clock().now());
     }
 
+    /// Has latency count from this long ago, for a frontend that learns only later when the upload ended.
+    #[doc(hidden)]
+    pub fn upload_ended(&self, ago: Duration) {
+        self.running.lock().starts =
+            Some(self.node.clock().now().saturating_sub(crate::clock::micros(ago)));
+    }
+
     /// The backend has begun its response. Breakers and `adapt` take their latency from here, and the
     /// permits stay held, so call it before streaming a long body.
     pub fn answered(&self, ending: Ending) {
@@ -129,6 +136,9 @@ impl Ticket {
     fn read_report(&self, report: &Report) {
         let (snapshot, running) = (self.node.snapshot.load(), &mut *self.running.lock());
         (running.first_byte, running.client_left) = (report.first_byte, report.client_left);
+        if report.was_uploading {
+            running.starts = None;
+        }
         for hold in &mut running.holdings.holds {
             report.correct(hold, &snapshot);
         }

@@ -32,8 +32,8 @@ const LIFE_AFTER_HOLD: Micros = 600 * SECOND;
 /// With no permit to say otherwise, a request that is not reported for this long is no longer in flight.
 const DEFAULT_HOLD: Micros = 60 * SECOND;
 
-/// A request that is abandoned may still be waiting for its decision for this long.
-const ABANDONED_FOR: Micros = 30 * SECOND;
+/// A request that is abandoned may still be waiting for its decision, so it is remembered for longer than that can take.
+const ABANDONED_FOR: Micros = (TicketRegistry::MAX_WAIT.as_secs() + 5) * SECOND;
 
 /// The tickets that an engine has given to callers in other processes.
 pub struct TicketRegistry {
@@ -61,6 +61,9 @@ fn parse(text: &str) -> Result<u128, TicketError> {
 }
 
 impl TicketRegistry {
+    /// The longest that a request may wait for its decision, if its gateway can [abandon](Self::abandon) it.
+    pub const MAX_WAIT: std::time::Duration = std::time::Duration::from_secs(60);
+
     pub(crate) fn new(node: Arc<Node>, max_tickets: usize) -> Self {
         let secret = Secret(crate::random::bytes());
         Self {
@@ -140,12 +143,12 @@ impl TicketRegistry {
     /// otherwise as soon as it is issued.
     pub async fn abandon(&self, request_id: &str) -> Result<(), TicketError> {
         let (number, now) = (self.number_of(request_id), self.node.clock().now());
-        let nothing = Arc::new(Ticket::new(self.node.clone(), Holdings::default(), now));
-        let block =
-            Entry { ticket: nothing, due: now + ABANDONED_FOR, has_lapsed: true, is_shared: false };
+        let empty = Arc::new(Ticket::new(self.node.clone(), Holdings::default(), now));
+        let tombstone =
+            Entry { ticket: empty, due: now + ABANDONED_FOR, has_lapsed: true, is_shared: false };
         let has_ticket_here = {
             let mut table = self.table.lock();
-            !table.insert_if_new(number, block) && table.is_running(number)
+            !table.insert_if_new(number, tombstone) && table.is_running(number)
         };
         self.expire(now);
         let result = if has_ticket_here {
@@ -158,6 +161,12 @@ impl TicketRegistry {
             Ok(())
         };
         if result == Err(TicketError::StoreFailed) { result } else { Ok(()) }
+    }
+
+    /// Whether a ticket that this node issued is still running, and holds something that outlives the node.
+    pub fn any_running_in_fleet(&self) -> bool {
+        self.expire(self.node.clock().now());
+        self.node.shared().is_some() && !self.table.lock().running.is_empty()
     }
 
     /// How many of this node's tickets were finished in time, and how many lapsed first.

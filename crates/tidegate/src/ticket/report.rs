@@ -10,6 +10,8 @@ use crate::{ledger::Hold, snapshot::Snapshot, tally::Metric};
 pub struct Report {
     /// The client hung up before the backend answered.
     pub client_left: bool,
+    /// The request may have ended while its client was still sending it, so it says nothing about the backend.
+    pub was_uploading: bool,
     /// How many microseconds the backend took to begin its answer.
     pub first_byte: Option<Micros>,
     /// The response headers that the gateway is set to report, by their names in lower case.

@@ -5,12 +5,12 @@ use std::collections::BTreeSet;
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, header, request::Parts};
 use tidegate::{
-    Decision, Engine,
+    Engine,
     http::{HttpRequest, error_response},
 };
 
 use crate::{
-    frontends::gateway::{self, NO_TICKET, Reporter, TICKET},
+    frontends::gateway::{self, Admitted, NO_TICKET, Reporter, TICKET},
     server::{Caller, RequestBody},
 };
 
@@ -38,13 +38,13 @@ pub(super) async fn answer(
     } else {
         admit(engine, request, &head.headers, gateway).await
     };
-    let (decision, ticket) = match admitted {
+    let Admitted { decision, ticket } = match admitted {
         Ok(admitted) => admitted,
         Err(refusal) if gateway.is_nginx => return refusal_for_nginx(refusal, &head),
         Err(refusal) => return refusal,
     };
 
-    // The request's map has the room, and hyper reuses it for the next request.
+    // Reusing the request's map saves an allocation, and hyper takes it back for the next request.
     head.headers.clear();
     let mut response = Response::default();
     let headers = response.headers_mut();
@@ -69,14 +69,15 @@ async fn admit(
     request: HttpRequest<'_>,
     headers: &HeaderMap,
     gateway: Gateway,
-) -> Result<(Option<Decision>, Option<String>), Response<Bytes>> {
+) -> Result<Admitted, Response<Bytes>> {
     if !gateway.reports {
-        return Ok((Some(gateway::admit(engine, &request, None).await?), None));
+        let decision = gateway::admit(engine, &request, None).await?;
+        return Ok(Admitted { decision: Some(decision), ticket: None });
     }
     let text = |name| headers.get(name)?.to_str().ok();
     let reporter =
         Reporter { request_id: text("x-tidegate-request"), timeout: text("x-tidegate-timeout") };
-    // It is boxed so that the other routes do not carry its room.
+    // Boxing keeps the future small for the other routes.
     Box::pin(gateway::admit_with_ticket(engine, request, reporter)).await
 }
 

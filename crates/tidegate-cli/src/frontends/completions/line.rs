@@ -56,7 +56,12 @@ impl Line {
             Some((name.strip_prefix("header.")?.to_ascii_lowercase(), value.to_owned()))
         };
         let headers = fields().filter_map(header).take(MAX_HEADERS).collect();
-        let report = Report { client_left, first_byte, headers };
+        // nginx gives these statuses itself for a body that is cut off, late or too large. HAProxy passes a body on as
+        // it comes, and does not say whether a client that left had sent all of it.
+        let is_clients_fault =
+            matches!(status, Some(400 | 408 | 413)) || client_left && field("body") == Some("1");
+        let was_uploading = first_byte.is_none() && is_clients_fault;
+        let report = Report { client_left, was_uploading, first_byte, headers };
         Some(Self::Finished { ticket: ticket.to_owned(), ending, report })
     }
 }

@@ -16,6 +16,7 @@ use tokio::{
     net::UdpSocket,
     sync::{OwnedSemaphorePermit, Semaphore},
 };
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::monitor::{Monitor, ReportResult};
 pub(crate) use line::Line;
@@ -32,6 +33,8 @@ const MAX_ABANDONED: &str = "5000/s";
 pub(crate) struct Completions {
     engine: Arc<Engine>,
     monitor: Arc<Monitor>,
+    /// The reports that wait for Redis.
+    applying: TaskTracker,
     retrying: Semaphore,
     abandoned: Limiter,
 }
@@ -42,10 +45,28 @@ impl Completions {
     pub(crate) fn new(engine: Arc<Engine>, monitor: Arc<Monitor>) -> anyhow::Result<Arc<Self>> {
         let (retrying, abandoned) =
             (Semaphore::new(MAX_RETRYING), Limiter::new(MAX_ABANDONED.parse()?));
-        Ok(Arc::new(Self { engine, monitor, retrying, abandoned }))
+        Ok(Arc::new(Self { engine, monitor, applying: TaskTracker::new(), retrying, abandoned }))
     }
 
-    pub(crate) async fn receive(self: Arc<Self>, socket: UdpSocket) {
+    /// Reads reports until the server drains. A permit in Redis would outlive this node, so it then goes on until
+    /// the requests that it admitted have been reported.
+    pub(crate) async fn serve(self: Arc<Self>, socket: UdpSocket, draining: CancellationToken) {
+        let is_in_use = || self.monitor.reports.read()[ReportResult::Accepted as usize] > 0;
+        let all_reported = async {
+            draining.cancelled().await;
+            while is_in_use() && self.engine.tickets().any_running_in_fleet() {
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            }
+        };
+        tokio::select! {
+            () = self.clone().receive(socket) => {}
+            () = all_reported => {}
+        }
+        self.applying.close();
+        self.applying.wait().await;
+    }
+
+    async fn receive(self: Arc<Self>, socket: UdpSocket) {
         let (under_way, mut buffer) =
             (Arc::new(Semaphore::new(MAX_UNDER_WAY)), vec![0; MAX_DATAGRAM_BYTES]);
         while let Ok(place) = under_way.clone().acquire_owned().await {
@@ -59,7 +80,7 @@ impl Completions {
                     // Without Redis this ends at once, and needs no task.
                     let mut applying = self.clone().apply(line, place).boxed();
                     if applying.poll_unpin(&mut Context::from_waker(Waker::noop())).is_pending() {
-                        tokio::spawn(applying);
+                        self.applying.spawn(applying);
                     }
                 }
             }

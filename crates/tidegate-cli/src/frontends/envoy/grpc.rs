@@ -7,7 +7,7 @@ use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
 use h2::{RecvStream, server::SendResponse};
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, header};
 use prost::Message;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, interval_at, timeout_at};
 use tonic::Status;
 
 use super::{
@@ -27,8 +27,8 @@ use crate::{
 
 /// A flag for compression, and the length.
 const PREFIX_BYTES: usize = 5;
-/// The share of a call's deadline that is left for the answer to travel, and the most that it is.
-const TRAVEL: (u32, Duration) = (4, Duration::from_millis(50));
+/// A quarter of a call's deadline is left for the answer to travel, up to this.
+const MAX_TRAVEL: Duration = Duration::from_millis(50);
 
 const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
 const GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
@@ -37,6 +37,7 @@ pub(crate) struct Grpc {
     service: RateLimitService,
     standard: StandardServices,
     access: Access,
+    ping_every: Duration,
 }
 
 impl Protocol for Grpc {
@@ -49,11 +50,21 @@ impl Protocol for Grpc {
     ) {
         let Some(mut connection) = accept_http2(stream).await else { return };
         let (mut calls, mut draining) = (FuturesUnordered::new(), pin!(draining.fuse()));
+        let mut pings = connection.ping_pong();
+        let mut ping_times = interval_at(Instant::now() + self.ping_every, self.ping_every);
         // Every call that has come is answered before the connection is polled again, so that the
         // answers leave in one write.
         poll_fn(|context| {
             if draining.as_mut().poll(context).is_ready() {
                 connection.graceful_shutdown();
+            }
+            // A stream is quiet for as long as its response lasts, and closing it as idle would release its permits.
+            while ping_times.poll_tick(context).is_ready() {
+                if let Some(pings) = pings.as_mut().filter(|_| !calls.is_empty()) {
+                    // No further ping is sent while the last one is unanswered, so a dead peer still times out.
+                    let _ = pings.poll_pong(context);
+                    let _ = pings.send_ping(h2::Ping::opaque());
+                }
             }
             loop {
                 while let Poll::Ready(accepted) = connection.poll_accept(context) {
@@ -72,8 +83,19 @@ impl Protocol for Grpc {
 }
 
 impl Grpc {
-    pub(crate) fn new(service: RateLimitService, access: Access, lifecycle: &Lifecycle) -> Self {
-        Self { standard: StandardServices::new(&service.engine, lifecycle), service, access }
+    pub(crate) fn new(
+        service: RateLimitService,
+        access: Access,
+        lifecycle: &Lifecycle,
+        idle_timeout: Duration,
+    ) -> Self {
+        let standard = StandardServices::new(&service.engine, lifecycle);
+        Self {
+            standard,
+            service,
+            access,
+            ping_every: (idle_timeout / 3).max(Duration::from_millis(1)),
+        }
     }
 
     /// An error in sending means that the caller has gone.
@@ -126,8 +148,7 @@ impl Grpc {
         }
         let arrived = Instant::now();
         let allowed = headers.get(GRPC_TIMEOUT).map(deadline).transpose()?;
-        let due =
-            allowed.and_then(|time| arrived.checked_add(time - (time / TRAVEL.0).min(TRAVEL.1)));
+        let due = allowed.and_then(|time| arrived.checked_add(time - (time / 4).min(MAX_TRAVEL)));
         let message = timeout_at(arrived + BODY_TIMEOUT, read_message(body))
             .await
             .map_err(|_| Status::deadline_exceeded("the message took more than 10 seconds"))??;

@@ -147,7 +147,7 @@ impl Agent {
             })?;
         let attributes = check.attributes();
         let request = HttpRequest::from_client(&head, check.peer()).with_attributes(&attributes);
-        let (decision, ticket) =
+        let gateway::Admitted { decision, ticket } =
             gateway::admit_with_ticket(&self.engine, request, check.reporter()).await?;
         let mut headers = HeaderMap::new();
         if let Ok(ticket) = ticket.as_deref().unwrap_or(NO_TICKET).parse() {
@@ -176,7 +176,7 @@ fn with_headers(ack: Ack, headers: &HeaderMap) -> Ack {
     })
 }
 
-/// How many requests can be read from these frames.
+/// The fuzzer's way in. It returns how many requests can be read from these frames.
 pub(crate) fn count_checks(bytes: &[u8]) -> usize {
     let (mut codec, mut bytes, mut count) =
         (SpopCodec::new(MAX_FRAME_BYTES), BytesMut::from(bytes), 0);

@@ -134,7 +134,9 @@ fn read_real_ip(http: &[Directive], draft: &mut Draft) {
 
 fn rate(directive: &Directive, notes: &mut Vec<String>) -> anyhow::Result<Option<String>> {
     if directive.name == "limit_conn_zone" {
-        notes.push("A gateway never says when a request ends, so this holds only in the proxy, library and JSON API.".into());
+        notes.push(
+            "Behind a gateway, this holds only if the gateway reports how requests end.".into(),
+        );
         return Ok(None);
     }
     let written = directive.parameter("rate").unwrap_or("1r/s");

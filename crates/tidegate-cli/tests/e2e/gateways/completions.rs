@@ -1,5 +1,8 @@
 //! The limits that need to know how requests end. One suite gives the same results at the proxy and behind each gateway.
 
+use std::time::Duration;
+
+use futures_util::future::join_all;
 use serde_json::{Value, json};
 use tidegate_testkit::Redis;
 
@@ -12,6 +15,7 @@ const POLICY: &str = "limits:
   - {name: single, match: {header.x-case: single}, key: header.x-case, concurrency: 1, hold: 1h}
   - {name: logins, match: {header.x-case: logins}, rate: 3/day, algorithm: sliding_log, count: {status: 401}}
   - {name: breaker, match: {header.x-case: breaker}, breaker: {min_calls: 4, window: 1h, open_for: 1h}}
+  - {name: slow, match: {header.x-case: slow}, breaker: {min_calls: 2, slow: 200ms, window: 1h, open_for: 1h}}
   - {name: tokens, match: {header.x-case: tokens}, rate: 1000/year, cost: 100, settle_from: header.x-tokens-used}";
 
 struct Scene {
@@ -67,7 +71,7 @@ impl Scene {
             assert_eq!(status(self.get("queue", "/held")).await, 503);
         }
         // This is longer than the gateways wait for a check that does not answer.
-        tokio::time::sleep(std::time::Duration::from_millis(1_200)).await;
+        tokio::time::sleep(Duration::from_millis(1_200)).await;
         assert_eq!(self.app.requests(), before + 2);
         self.app.release(4);
         for request in requests {
@@ -95,6 +99,16 @@ impl Scene {
             response.status() == 503 && response.headers().contains_key("retry-after")
         })
         .await;
+    }
+
+    async fn stalled_uploads_do_not_open_the_breaker(&self) {
+        let head = "POST /held HTTP/1.1\nhost: a\nx-case: slow\ncontent-length: 9\n\n";
+        let uploads = join_all([(); 3].map(|()| Wire::send(&self.gateway.url, head))).await;
+        tokio::time::sleep(Duration::from_millis(500)).await;
+        drop(uploads);
+        // No figure shows when these have been reported.
+        tokio::time::sleep(Duration::from_millis(300)).await;
+        assert_eq!(status(self.get("slow", "/")).await, 200);
     }
 
     async fn a_cost_is_settled(&self) {
@@ -161,6 +175,7 @@ async fn passes_the_suite(start: Start, redis: Option<Redis>) {
     scene.no_ticket_reaches_the_client_or_the_app().await;
     scene.has_left("single", 1).await;
     scene.a_client_that_leaves_gives_its_permit_back().await;
+    scene.stalled_uploads_do_not_open_the_breaker().await;
     scene.shows("in_flight", 0).await;
     scene.shows("unheard", 0).await;
 }

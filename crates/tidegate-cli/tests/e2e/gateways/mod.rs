@@ -133,6 +133,9 @@ async fn tells_the_backend_the_account(gateway: &Gateway) {
             response.json::<Value>().await.unwrap()["headers"]["x-tidegate-account"],
             account
         );
+        let response = request().header("connection", "x-tidegate-account").send().await.unwrap();
+        let seen = response.json::<Value>().await.unwrap();
+        assert_eq!(seen["headers"]["x-tidegate-account"], account, "named in `Connection`");
         for name in ["x-tidegate-account", "x_tidegate_account"] {
             let response = request().header(name, "forged").send().await.unwrap();
             assert!([200, 400].contains(&response.status().as_u16()), "{name}: {response:?}");

@@ -1,5 +1,8 @@
 //! Tickets and reports: what is lost, late or malformed, and what differs between the gateways.
 
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use tidegate_testkit::Redis;
 use tokio::net::UdpSocket;
@@ -117,6 +120,61 @@ async fn on_redis_a_report_outlasts_an_outage() {
     redis.freeze(false);
     counts(&server, "reports_total{result=\"accepted\"} 1").await;
     assert_eq!(server.check(json!({"peek": true})).await.0, 200);
+}
+
+#[tokio::test]
+async fn on_redis_a_node_that_stops_reads_its_last_reports_and_then_hands_the_port_over() {
+    let (redis, port) = (Redis::start(), tidegate_testkit::free_port());
+    let flags = format!("--redis {} --redis-timeout 10s --reports {port}", redis.url());
+    let finish = async |ticket: String| {
+        let (socket, line) =
+            (UdpSocket::bind("127.0.0.1:0").await.unwrap(), format!("ticket={ticket} status=200"));
+        socket.send_to(line.as_bytes(), ("127.0.0.1", port)).await.unwrap();
+    };
+    let mut old = Server::serving(ONE_AT_ONCE, &flags).await;
+    finish(ticket(&old, "a").await).await;
+    counts(&old, "reports_total{result=\"accepted\"} 1").await;
+    let running = ticket(&old, "b").await;
+    old.signal(Signal::SIGTERM);
+    old.logs("draining").await;
+
+    let mut new = Server::serving(ONE_AT_ONCE, &flags).await;
+    finish(running).await;
+    assert_eq!(old.exit_code().await, Some(0));
+    assert_eq!(new.check(json!({"peek": true})).await.0, 200);
+    new.logs("reports is on udp:").await;
+    finish(ticket(&new, "c").await).await;
+    counts(&new, "reports_total{result=\"accepted\"} 1").await;
+}
+
+#[tokio::test]
+async fn a_check_that_its_gateway_gives_up_on_stays_charged() {
+    let policy = "limits:
+  - {name: pace, rate: 2/min, burst: 1, max_wait: 1h}
+  - {name: quota, rate: 9/year}";
+    let server = Server::serving(policy, "").await;
+    let left =
+        async || server.check(json!({"peek": true})).await.1["limits"][1]["remaining"].clone();
+    ticket(&server, "a").await;
+    let before = left().await;
+    let waiting =
+        Wire::send(&server.api, "GET /v1/start HTTP/1.1\nhost: a\nx-forwarded-uri: /\n\n").await;
+    eventually("the charge", async || left().await != before).await;
+    waiting.reset();
+    // A refund would be made as soon as the server has seen the reset.
+    tokio::time::sleep(Duration::from_millis(300)).await;
+    assert_ne!(left().await, before);
+}
+
+#[tokio::test]
+async fn a_quiet_stream_keeps_its_permit_past_the_idle_timeout_in_envoy() {
+    let server = Server::serving(ONE_AT_ONCE, "--idle-timeout 1500ms").await;
+    let app = Backend::start().await;
+    let gateway = Gateway::envoy(&[&server], &app.url).ready().await;
+    let mut stream = Wire::send(&gateway.url, "GET /stream HTTP/1.1\nhost: a\n\n").await;
+    stream.read_until("first").await;
+    tokio::time::sleep(Duration::from_millis(3_500)).await;
+    assert_eq!(status(gateway.request("GET", "/")).await, 503);
 }
 
 #[tokio::test]

@@ -1,6 +1,6 @@
 //! Between Envoy's messages and the types of `http`.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, time::Duration};
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode, Version, request::Parts};
@@ -49,6 +49,12 @@ pub(super) fn response(map: &Option<proto::HeaderMap>) -> Response<()> {
         StatusCode::from_bytes(pseudo_header(map, ":status")).unwrap_or(StatusCode::BAD_GATEWAY);
     *response.headers_mut() = headers(map).unwrap_or_default();
     response
+}
+
+/// Envoy measures this from the end of the request to the start of the response.
+pub(super) fn backend_latency(response: &Response<()>) -> Option<Duration> {
+    let millis = response.headers().get("x-envoy-upstream-service-time")?.to_str().ok()?;
+    millis.parse().ok().map(Duration::from_millis)
 }
 
 /// Envoy's peer: the attribute `source.address` if it is sent, and otherwise the last entry of `X-Forwarded-For`.

@@ -11,7 +11,7 @@ use tidegate::{
     Decision, Engine,
     http::{HttpRequest, InFlight},
 };
-use tokio::sync::mpsc;
+use tokio::{sync::mpsc, time::Instant};
 use tonic::{Status, Streaming, body::Body};
 use tonic_prost::ProstCodec;
 
@@ -83,11 +83,16 @@ impl Exchange {
             Err(refusal) => return self.refuse(refusal).await,
         };
         let in_flight = decision.take_ticket().map(InFlight::new);
+        // Envoy does not say when an upload ends, and a slow client must not pass for a slow backend.
+        let upload_began = (!sent.end_of_stream).then(Instant::now);
+        if let Some(in_flight) = in_flight.as_ref().filter(|_| upload_began.is_some()) {
+            in_flight.ticket().waits_for_client(true);
+        }
         let for_backend = self.engine.backend_headers(&request);
         self.reply(Reply::RequestHeaders(messages::pass_request(&for_backend, &head.headers)))
             .await?;
         drop((first, head));
-        self.follow(decision, in_flight).await
+        self.follow(decision, in_flight, upload_began).await
     }
 
     /// Fails if the client leaves meanwhile.
@@ -117,6 +122,7 @@ impl Exchange {
         &mut self,
         decision: Decision,
         mut in_flight: Option<InFlight>,
+        upload_began: Option<Instant>,
     ) -> Result<(), Status> {
         while let Some(message) = self.messages.message().await? {
             let (reply, is_last) = match message.request {
@@ -127,6 +133,10 @@ impl Exchange {
                 Some(Message::ResponseHeaders(sent)) => {
                     let response = messages::response(&sent.headers);
                     if let Some(in_flight) = &in_flight {
+                        if let Some(began) = upload_began {
+                            let latency = messages::backend_latency(&response);
+                            in_flight.ticket().upload_ended(latency.unwrap_or(began.elapsed()));
+                        }
                         in_flight.answered(&response);
                     }
                     let mut headers = response.headers().clone();

@@ -96,7 +96,7 @@ pub(super) struct Gap {
 
 /// What a reading of our own has shown.
 #[derive(Default)]
-pub(super) struct Lesson {
+pub(super) struct Findings {
     /// It puts back a loss.
     pub(super) restore: Option<Operation>,
     /// If the reading is from before a loss was repaired, what the counter should have held.
@@ -245,12 +245,12 @@ impl Knowledge {
         sighting: &Sighting,
         asked: Micros,
         store: &dyn SharedStore,
-    ) -> Lesson {
+    ) -> Findings {
         let Counter { id, rule, is_long } = counter;
         let is_worth_keeping = sighting.is_clear
             || sighting.used > 0 && (*is_long || sighting.used >= rule.most_at_once());
         if !is_worth_keeping && self.is_empty() {
-            return Lesson::default();
+            return Findings::default();
         }
         let state = || {
             if state.heap_bytes() <= LARGEST_STATE {
@@ -277,10 +277,10 @@ impl Knowledge {
                 }
                 let is_news =
                     sighting.is_clear || *is_long && sighting.used != sighting.used_before;
-                return Lesson { is_news, ..Lesson::default() };
+                return Findings { is_news, ..Findings::default() };
             };
             if known.is_outdated(id, sighting, store) {
-                return Lesson::default();
+                return Findings::default();
             }
             let is_later = asked > known.asked || sighting.time >= known.store_time;
             let (restore, used) =
@@ -307,7 +307,7 @@ impl Knowledge {
             known.track_gap(sighting, restore.as_ref());
             let gap = known.gap.filter(|gap| sighting.time <= gap.until && !sighting.is_restore);
             let is_news = sighting.is_clear || *is_long && (has_crossed || is_born);
-            Lesson { restore, should_hold: gap.map_or(0, |gap| gap.used), is_news }
+            Findings { restore, should_hold: gap.map_or(0, |gap| gap.used), is_news }
         })
     }
 

@@ -75,13 +75,13 @@ impl Outage {
                 .loss(&counter.id, &sighting, asked, store)
                 .map_or(0, |restore| restore.amount)
         } else {
-            let lesson = self.knowledge.learn(counter, &reading.state, &sighting, asked, store);
-            if lesson.is_news {
+            let findings = self.knowledge.learn(counter, &reading.state, &sighting, asked, store);
+            if findings.is_news {
                 self.news.announce(counter.id, &sighting);
             }
-            let lost = lesson.restore.as_ref().map_or(0, |restore| restore.amount);
-            self.act_on(&counter.id, &sighting, lesson.restore, asked);
-            lost.max(lesson.should_hold)
+            let lost = findings.restore.as_ref().map_or(0, |restore| restore.amount);
+            self.act_on(&counter.id, &sighting, findings.restore, asked);
+            lost.max(findings.should_hold)
         };
         let (queued, owed) = self.backlog.pending(&counter.id);
         let to_restore = queued.max(should_hold);
