@@ -54,6 +54,9 @@ static_resources:
           - lb_endpoints:
               - endpoint: {address: {socket_address: {address: 127.0.0.1, port_value: 3000}}}
     - name: tidegate
+      # With several endpoints, this keeps checks away from one that is down, where they would fail and so pass.
+      health_checks:
+        - {grpc_health_check: {}, interval: 0.5s, no_traffic_interval: 1s, timeout: 1s, unhealthy_threshold: 1, healthy_threshold: 1}
       # A call that overflows these counts as a failure, and so passes. The defaults are 1,024.
       circuit_breakers:
         thresholds: [{max_requests: 100000, max_pending_requests: 100000}]

@@ -305,7 +305,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     server.open_datagrams(
         (Completions::NAME, "--reports"),
         (api.reports, beside_listen),
-        |socket, draining| completions.serve(socket, draining),
+        move |datagrams| completions.clone().serve(datagrams),
     )?;
     let (link, _token) = admin.open(
         &mut server,
@@ -314,7 +314,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         keeper.as_ref().map(|keeper| keeper.journal.clone()),
     )?;
     link.iter().for_each(|link| tracing::info!("the dashboard is at {link}"));
-    server.run(policy, keeper.as_ref());
+    server.run(policy, keeper.as_ref(), fleet_keeper.as_ref());
     // This is not the code for bad input, after which a supervisor would not start the server again.
     if let Some(Err(error)) =
         keeper.as_mut().map(Keeper::finish).or(fleet_keeper.map(FleetKeeper::finish))

@@ -1,6 +1,7 @@
 //! The running process: workers, ports, upkeep and shutdown. What a port answers is up to its frontend.
 
 mod connection;
+mod datagrams;
 mod http;
 mod jwks;
 mod listener;
@@ -23,7 +24,6 @@ use std::{
 use anyhow::Context;
 use tidegate::Engine;
 use tokio::{
-    net::UdpSocket,
     runtime::Runtime,
     signal::unix::{Signal, SignalKind, signal},
 };
@@ -40,6 +40,7 @@ pub(crate) use connection::{
     Caller, Connection, Protocol, Stream, Transport, accept_http2, stream_bytes,
 };
 use connection::{HEAD_TIMEOUT, MAX_HEAD_BYTES};
+pub(crate) use datagrams::Datagrams;
 pub(crate) use http::{Frontend, Http, Interim, RequestBody};
 pub(crate) use jwks::fetch_keys_once;
 use listener::Listener;
@@ -233,30 +234,23 @@ impl Server {
         &mut self,
         (name, flag): (&'static str, &str),
         (given, default): (Option<OptionalAddress>, Address),
-        serve: impl FnOnce(UdpSocket, CancellationToken) -> F + Send + 'static,
+        serve: impl Fn(Datagrams) -> F + Send + Sync + 'static,
     ) -> anyhow::Result<()> {
         let open = |address: &Address| {
             let thread = workers::start_thread("datagrams".into())?;
             let _in_runtime = thread.enter();
-            let (wanted, draining) = (address.clone(), self.lifecycle.draining.clone());
-            let socket = match sockets::bind_datagrams(name, address) {
+            let (work, draining) = (&self.lifecycle.work, self.lifecycle.draining.clone());
+            match Datagrams::bind(name, address, &draining) {
                 Err(error) if error.kind() == std::io::ErrorKind::AddrInUse => {
                     tracing::warn!(
                         "{name} will open when {address} is free; {flag} chooses another"
                     );
-                    None
+                    work.spawn(datagrams::serve_when_free(name, address.clone(), draining, serve));
                 }
-                bound => Some(bound.with_context(|| cannot_listen(address, flag))?),
-            };
-            let serving = async move {
-                let when_free =
-                    draining.run_until_cancelled(sockets::bind_datagrams_when_free(name, &wanted));
-                let socket = if socket.is_some() { socket } else { when_free.await };
-                if let Some(socket) = socket {
-                    serve(socket, draining.clone()).await;
+                bound => {
+                    drop(work.spawn(serve(bound.with_context(|| cannot_listen(address, flag))?)))
                 }
-            };
-            self.lifecycle.work.spawn_on(serving, &thread);
+            }
             Ok(address.clone())
         };
         open_unless_off(name, given, &default, open).map(drop)
@@ -267,7 +261,12 @@ impl Server {
     }
 
     /// Serves until SIGTERM or SIGINT, then drains.
-    pub(crate) fn run(mut self, policy: Option<PolicySource>, keeper: Option<&Keeper>) {
+    pub(crate) fn run(
+        mut self,
+        policy: Option<PolicySource>,
+        keeper: Option<&Keeper>,
+        fleet_keeper: Option<&FleetKeeper>,
+    ) {
         let Lifecycle { draining, work, .. } = self.lifecycle;
         self.runtime.block_on(async {
             if let Some(source) = policy {
@@ -285,6 +284,7 @@ impl Server {
 
             self.signals.stop().await;
             keeper.inspect(|keeper| keeper.announce_stop());
+            fleet_keeper.inspect(|keeper| keeper.announce_stop());
             tracing::info!("draining");
             draining.cancel();
             work.close();

@@ -50,21 +50,10 @@ impl ListeningSocket {
 }
 
 /// A Unix socket's datagrams are received by the same system call as UDP's, so one type serves for both.
-pub(super) fn bind_datagrams(name: &str, address: &Address) -> io::Result<UdpSocket> {
+pub(super) fn bind_datagrams(address: &Address) -> io::Result<(UdpSocket, Address)> {
     let (socket, bound) = bind(address, Type::DGRAM)?;
     socket.set_recv_buffer_size(DATAGRAM_BUFFER_BYTES)?;
-    tracing::info!("{name} is on {}", bound.with_scheme("udp"));
-    UdpSocket::from_std(socket.into())
-}
-
-/// Datagrams are lost while nobody has the address, so it is tried often.
-pub(super) async fn bind_datagrams_when_free(name: &str, address: &Address) -> UdpSocket {
-    loop {
-        if let Ok(socket) = bind_datagrams(name, address) {
-            return socket;
-        }
-        tokio::time::sleep(std::time::Duration::from_millis(5)).await;
-    }
+    Ok((UdpSocket::from_std(socket.into())?, bound))
 }
 
 fn bind(address: &Address, kind: Type) -> io::Result<(Socket, Address)> {

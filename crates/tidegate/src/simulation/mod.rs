@@ -16,6 +16,8 @@ mod store;
 use std::{ops::Range, panic::catch_unwind};
 
 const SEEDS_IN_CI: Range<u64> = 0..2_000;
+/// In this one, a reload moves a limit from the node to the fleet while a request waits.
+const SEEDS_THAT_FOUND_BUGS: [u64; 1] = [454_724];
 /// A thread stops after this many, so that a bug which most seeds meet does not flood the output.
 const MAX_FAILURES: usize = 5;
 
@@ -49,7 +51,7 @@ fn a_fleet_keeps_its_promises() {
     let fails = |seed: &u64| catch_unwind(|| run::run(*seed)).is_err();
     let failed: Vec<u64> = std::thread::scope(|scope| {
         let start = |thread| {
-            let own = seeds.clone().skip(thread).step_by(threads);
+            let own = seeds.clone().chain(SEEDS_THAT_FOUND_BUGS).skip(thread).step_by(threads);
             scope.spawn(move || own.filter(fails).take(MAX_FAILURES).collect::<Vec<_>>())
         };
         let running: Vec<_> = (0..threads).map(start).collect();

@@ -131,12 +131,14 @@ impl Snapshot {
         }
         let limit = self.with_identity(&old.limit.spec.identity)?;
         let own = || limit.tier_or_first(old.tier_index, old.numbers.as_ref());
-        match old.role {
+        let new = match old.role {
             Role::Own | Role::Breaker => Some(own()),
             Role::Throttle(scale) => Some(Cow::Owned(own().throttled(scale)?.clone())),
             Role::Ban => limit.ban.as_ref().map(|[ban, _]| Cow::Borrowed(ban)),
             Role::Strikes => limit.ban.as_ref().map(|[_, strikes]| Cow::Borrowed(strikes)),
             Role::Preflight => limit.preflight.as_ref().map(Cow::Borrowed),
-        }
+        }?;
+        // A counter on this node and one in the fleet are not the same, and a charge has the key for only one.
+        (new.rule.shared.is_some() == old.rule.shared.is_some()).then_some(new)
     }
 }

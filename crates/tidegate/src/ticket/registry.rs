@@ -163,10 +163,10 @@ impl TicketRegistry {
         if result == Err(TicketError::StoreFailed) { result } else { Ok(()) }
     }
 
-    /// Whether a ticket that this node issued is still running, and holds something that outlives the node.
-    pub fn any_running_in_fleet(&self) -> bool {
+    /// Whether a ticket that this node issued is still running.
+    pub fn any_running(&self) -> bool {
         self.expire(self.node.clock().now());
-        self.node.shared().is_some() && !self.table.lock().running.is_empty()
+        !self.table.lock().running.is_empty()
     }
 
     /// How many of this node's tickets were finished in time, and how many lapsed first.

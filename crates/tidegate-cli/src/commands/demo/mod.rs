@@ -122,7 +122,7 @@ pub(crate) fn run(args: Args, out: &mut impl Write) -> anyhow::Result<()> {
         };
         writeln!(out, "Watch it all on the dashboard: {link}{hint}")?;
     }
-    server.run(args.policy.map(Into::into), None);
+    server.run(args.policy.map(Into::into), None, None);
     Ok(())
 }
 

@@ -13,12 +13,15 @@ use std::{
 use futures_util::FutureExt;
 use tidegate::{Engine, Limiter, TicketError};
 use tokio::{
-    net::UdpSocket,
     sync::{OwnedSemaphorePermit, Semaphore},
+    time::timeout,
 };
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tokio_util::task::TaskTracker;
 
-use crate::monitor::{Monitor, ReportResult};
+use crate::{
+    monitor::{Monitor, ReportResult},
+    server::Datagrams,
+};
 pub(crate) use line::Line;
 
 const MAX_DATAGRAM_BYTES: usize = 8 << 10;
@@ -29,6 +32,8 @@ const MAX_RETRYING: usize = 16_384;
 const RETRIES: u32 = 60;
 /// Each abandoned request is remembered for a while, and anybody can name one.
 const MAX_ABANDONED: &str = "5000/s";
+/// A service manager starts the next server only when this one has exited, and until then requests pass unchecked.
+const MAX_DRAIN: Duration = Duration::from_secs(5);
 
 pub(crate) struct Completions {
     engine: Arc<Engine>,
@@ -48,29 +53,29 @@ impl Completions {
         Ok(Arc::new(Self { engine, monitor, applying: TaskTracker::new(), retrying, abandoned }))
     }
 
-    /// Reads reports until the server drains. A permit in Redis would outlive this node, so it then goes on until
-    /// the requests that it admitted have been reported.
-    pub(crate) async fn serve(self: Arc<Self>, socket: UdpSocket, draining: CancellationToken) {
+    /// Reads reports until the server drains, and then until the requests that it admitted have been reported.
+    pub(crate) async fn serve(self: Arc<Self>, datagrams: Datagrams) {
+        let draining = datagrams.draining.clone();
         let is_in_use = || self.monitor.reports.read()[ReportResult::Accepted as usize] > 0;
         let all_reported = async {
-            draining.cancelled().await;
-            while is_in_use() && self.engine.tickets().any_running_in_fleet() {
+            while is_in_use() && self.engine.tickets().any_running() {
                 tokio::time::sleep(Duration::from_millis(50)).await;
             }
         };
+        let drained = draining.cancelled().then(|()| timeout(MAX_DRAIN, all_reported));
         tokio::select! {
-            () = self.clone().receive(socket) => {}
-            () = all_reported => {}
+            () = self.clone().receive(datagrams) => {}
+            _ = drained => {}
         }
         self.applying.close();
         self.applying.wait().await;
     }
 
-    async fn receive(self: Arc<Self>, socket: UdpSocket) {
+    async fn receive(self: Arc<Self>, mut datagrams: Datagrams) {
         let (under_way, mut buffer) =
             (Arc::new(Semaphore::new(MAX_UNDER_WAY)), vec![0; MAX_DATAGRAM_BYTES]);
         while let Ok(place) = under_way.clone().acquire_owned().await {
-            let Ok(length) = socket.recv(&mut buffer).await else { continue };
+            let length = datagrams.receive(&mut buffer).await;
             match Line::parse(&buffer[..length]) {
                 None => self.count(ReportResult::Malformed),
                 Some(Line::Abandoned { .. }) if !self.abandoned.check(()).is_allowed() => {

@@ -13,7 +13,11 @@ use anyhow::Context;
 use sha2::{Digest, Sha256};
 use tidegate::Engine;
 
-use super::{files, lock::Claim, state_folder};
+use super::{
+    files,
+    lock::{Claim, StopNotice, running_since},
+    state_folder,
+};
 use crate::monitor::Monitor;
 
 /// Well under a second, which is the most of its debts that a crash may cost a node.
@@ -27,8 +31,10 @@ const EXTENSION: &str = "fleet";
 
 pub(crate) struct FleetFile {
     claim: Claim,
-    /// The start of the names of this fleet's files. `None` for a file that the operator named.
-    stem: Option<String>,
+    /// The start of the names of this fleet's files.
+    stem: String,
+    /// The file that the operator named, if a draining node had it when this one started.
+    predecessor: Option<PathBuf>,
     written: Vec<u8>,
 }
 
@@ -40,22 +46,32 @@ fn stem_for(url: &str, prefix: &str) -> String {
     digest[..6].iter().fold("redis-".to_owned(), |name, byte| format!("{name}{byte:02x}")) + "-"
 }
 
+fn first_free(folder: &Path, stem: &str) -> anyhow::Result<Claim> {
+    let mut paths = (1..=MAX_NODES).map(|nth| folder.join(format!("{stem}{nth}.{EXTENSION}")));
+    let claim = paths.find_map(|path| Claim::if_free(&path).transpose()).transpose()?;
+    claim.with_context(|| format!("{MAX_NODES} nodes of this fleet are running here already"))
+}
+
 impl FleetFile {
+    /// While a node that is draining still has the file, this one keeps another beside it.
     pub(crate) fn at(path: &Path) -> anyhow::Result<Self> {
+        let stem = format!("{}.next-", path.file_name().unwrap_or_default().to_string_lossy());
+        if Claim::if_free(path)?.is_none() && running_since(path).is_none() {
+            let (claim, predecessor) =
+                (first_free(files::folder_of(path), &stem)?, Some(path.into()));
+            return Ok(Self { claim, stem, predecessor, written: Vec::new() });
+        }
         let claim = Claim::take(path)?.with_context(|| {
             format!("another server is using {}; give this one its own --state", path.display())
         })?;
-        Ok(Self { claim, stem: None, written: Vec::new() })
+        Ok(Self { claim, stem, predecessor: None, written: Vec::new() })
     }
 
     /// Any node of the fleet can pay another's debts, so this is the first of its files that is free.
     pub(crate) fn for_fleet(url: &str, prefix: &str) -> anyhow::Result<Self> {
-        let (folder, stem) = (state_folder()?, stem_for(url, prefix));
-        let mut paths = (1..=MAX_NODES).map(|nth| folder.join(format!("{stem}{nth}.{EXTENSION}")));
-        let claim = paths.find_map(|path| Claim::if_free(&path).transpose()).transpose()?;
-        let claim = claim
-            .with_context(|| format!("{MAX_NODES} nodes of this fleet are running here already"))?;
-        Ok(Self { claim, stem: Some(stem), written: Vec::new() })
+        let stem = stem_for(url, prefix);
+        let claim = first_free(&state_folder()?, &stem)?;
+        Ok(Self { claim, stem, predecessor: None, written: Vec::new() })
     }
 
     /// Gives the engine what was saved, and from then on saves on a thread of its own.
@@ -67,6 +83,7 @@ impl FleetFile {
         tracing::info!("what Redis has yet to be told is kept in {}", self.claim.path.display());
         restore(&engine, &self.claim.path, true)?;
         self.take_over_others(&engine, true)?;
+        let stop_notice = self.claim.stop_notice()?;
         let (stop, stopped) = mpsc::channel::<()>();
         let keep = move || {
             let mut has_failed = false;
@@ -92,7 +109,7 @@ impl FleetFile {
             self.save(&engine, true)
         };
         let thread = thread::Builder::new().name("state-file".into()).spawn(keep)?;
-        Ok(FleetKeeper { stop, thread })
+        Ok(FleetKeeper { stop, stop_notice, thread })
     }
 
     fn save(&mut self, engine: &Engine, is_last: bool) -> anyhow::Result<()> {
@@ -106,12 +123,12 @@ impl FleetFile {
     }
 
     fn others(&self) -> io::Result<Vec<PathBuf>> {
-        let Some(stem) = &self.stem else { return Ok(Vec::new()) };
         let mut paths = files::list(files::folder_of(&self.claim.path))?;
         paths.retain(|path| {
             let name = path.file_name().unwrap_or_default().to_string_lossy();
-            name.starts_with(stem) && name.ends_with(EXTENSION) && *path != self.claim.path
+            name.starts_with(&self.stem) && name.ends_with(EXTENSION) && *path != self.claim.path
         });
+        paths.extend(self.predecessor.clone().filter(|path| path.exists()));
         Ok(paths)
     }
 
@@ -150,10 +167,16 @@ fn restore(engine: &Engine, path: &Path, has_stopped: bool) -> anyhow::Result<()
 
 pub(crate) struct FleetKeeper {
     stop: mpsc::Sender<()>,
+    stop_notice: StopNotice,
     thread: JoinHandle<anyhow::Result<()>>,
 }
 
 impl FleetKeeper {
+    /// From now on, a new server that names the same file may start beside this one.
+    pub(crate) fn announce_stop(&self) {
+        self.stop_notice.post();
+    }
+
     /// Saves for the last time.
     pub(crate) fn finish(self) -> anyhow::Result<()> {
         drop(self.stop);

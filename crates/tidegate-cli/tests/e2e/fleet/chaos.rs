@@ -56,6 +56,7 @@ async fn assert_survives(url: &str, costs: Costs, fault: impl FnOnce(&Load<'_>) 
     let (answered, is_over) = (AtomicU64::new(0), AtomicBool::new(false));
     let during_fault = AtomicU64::new(0);
     let (capped, metered, longest) = (Cell::new(0), Cell::new(0), Cell::new(Duration::ZERO));
+    let cap_last_admitted = Cell::new(0);
     let client = async |nth: usize| {
         let (on, admitted) = if nth < 2 { ("cap", &capped) } else { ("meter", &metered) };
         while !is_over.load(SeqCst) {
@@ -63,6 +64,9 @@ async fn assert_survives(url: &str, costs: Costs, fault: impl FnOnce(&Load<'_>) 
             let (status, _) = ask(&servers[nth % 2], json!({"on": on})).await;
             assert!(status == 200 || status == 429 && on == "cap", "{status}");
             longest.set(longest.get().max(sent.elapsed()));
+            if on == "cap" && status == 200 {
+                cap_last_admitted.set(answered.load(SeqCst));
+            }
             admitted.set(admitted.get() + u64::from(status == 200));
             answered.fetch_add(1, SeqCst);
         }
@@ -109,7 +113,12 @@ async fn assert_survives(url: &str, costs: Costs, fault: impl FnOnce(&Load<'_>) 
     });
 
     assert!(longest.get() < 2 * TIMEOUT, "a caller waited {:?}", longest.get());
-    assert_eq!(capped.get(), CAP);
+    assert_eq!(
+        capped.get(),
+        CAP,
+        "the last after {} answers, {during_fault:?} of all coming in the fault",
+        cap_last_admitted.get()
+    );
     for server in &servers {
         let is_settled =
             async || server.metrics().await.contains("tidegate_redis_unsettled_counters 0");

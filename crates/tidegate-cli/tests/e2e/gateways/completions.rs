@@ -141,8 +141,9 @@ impl Scene {
             running.into_iter().for_each(leave);
             self.shows("waiting", 0).await;
             self.has_left("queue", 2).await;
-
-            // These leave at any moment of the check.
+        }
+        // These leave at any moment of the check. They come last, as some may reach the app much later.
+        for leave in [drop, Wire::reset] {
             for _ in 0..50 {
                 leave(self.open("queue", "/").await);
             }

@@ -8,7 +8,7 @@ use tidegate_testkit::Redis;
 use tokio::net::UdpSocket;
 
 use super::shipped::{Gateway, Start};
-use crate::support::{Backend, Server, Wire, client, eventually, status};
+use crate::support::{Backend, Folder, Server, Wire, client, eventually, status};
 
 const ONE_AT_ONCE: &str = "limits: [{name: l, except: {path: /health}, concurrency: 1, hold: 1h}]";
 
@@ -122,29 +122,49 @@ async fn on_redis_a_report_outlasts_an_outage() {
     assert_eq!(server.check(json!({"peek": true})).await.0, 200);
 }
 
-#[tokio::test]
-async fn on_redis_a_node_that_stops_reads_its_last_reports_and_then_hands_the_port_over() {
-    let (redis, port) = (Redis::start(), tidegate_testkit::free_port());
-    let flags = format!("--redis {} --redis-timeout 10s --reports {port}", redis.url());
+async fn both_servers_hear_their_reports_during_a_restart(store: &str) {
+    const TWO_AT_ONCE: &str = "limits: [{name: l, concurrency: 2, hold: 1h}]";
+    let port = tidegate_testkit::free_port();
+    let flags = format!("{store} --reports {port}");
     let finish = async |ticket: String| {
-        let (socket, line) =
-            (UdpSocket::bind("127.0.0.1:0").await.unwrap(), format!("ticket={ticket} status=200"));
+        let line = format!("ticket={ticket} status=200");
+        let socket = UdpSocket::bind("127.0.0.1:0").await.unwrap();
         socket.send_to(line.as_bytes(), ("127.0.0.1", port)).await.unwrap();
     };
-    let mut old = Server::serving(ONE_AT_ONCE, &flags).await;
+    let mut old = Server::serving(TWO_AT_ONCE, &flags).await;
     finish(ticket(&old, "a").await).await;
     counts(&old, "reports_total{result=\"accepted\"} 1").await;
     let running = ticket(&old, "b").await;
     old.signal(Signal::SIGTERM);
     old.logs("draining").await;
 
-    let mut new = Server::serving(ONE_AT_ONCE, &flags).await;
+    let mut new = Server::serving(TWO_AT_ONCE, &flags).await;
+    finish(ticket(&new, "c").await).await;
+    counts(&new, "tickets_total{end=\"finished\"} 1").await;
     finish(running).await;
     assert_eq!(old.exit_code().await, Some(0));
-    assert_eq!(new.check(json!({"peek": true})).await.0, 200);
     new.logs("reports is on udp:").await;
-    finish(ticket(&new, "c").await).await;
-    counts(&new, "reports_total{result=\"accepted\"} 1").await;
+    finish(ticket(&new, "d").await).await;
+    counts(&new, "tickets_total{end=\"finished\"} 2").await;
+    eventually("both permits", async || new.check(json!({"peek": true})).await.1["remaining"] == 1)
+        .await;
+}
+
+#[tokio::test]
+async fn reports_are_heard_during_a_restart() {
+    both_servers_hear_their_reports_during_a_restart("").await;
+}
+
+#[tokio::test]
+async fn on_redis_reports_are_heard_during_a_restart() {
+    let redis = Redis::start();
+    let folder = Folder::with(&[]);
+    let store = format!(
+        "--redis {} --redis-timeout 10s --state {}",
+        redis.url(),
+        folder.path("state").display()
+    );
+    both_servers_hear_their_reports_during_a_restart(&store).await;
 }
 
 #[tokio::test]
