@@ -32,7 +32,8 @@ static_resources:
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.ext_proc.v3.ExternalProcessor
                       failure_mode_allow: true
-                      message_timeout: 0.25s
+                      # A busy Envoy is slow to read its answers, and with a shorter timeout would let a flood through unchecked.
+                      message_timeout: 1s
                       # Tidegate asks for this much time when a request has to wait.
                       max_message_timeout: 300s
                       # Asking for trailers keeps the stream open until the response ends. No body is sent.

@@ -22,7 +22,7 @@ spec:
           typed_config:
             "@type": type.googleapis.com/envoy.extensions.filters.http.ext_proc.v3.ExternalProcessor
             failure_mode_allow: true
-            message_timeout: 0.25s
+            message_timeout: 1s
             max_message_timeout: 300s
             processing_mode: {response_trailer_mode: SEND}
             request_attributes: [source.address]

@@ -77,7 +77,7 @@ impl Gateway {
         Self::envoy_with("envoy.yaml", servers, app, |config| {
             config
                 .replace("response_trailer_mode: SEND", "response_body_mode: STREAMED")
-                .replace("message_timeout: 0.25s", "message_timeout: 10s")
+                .replace("message_timeout: 1s", "message_timeout: 10s")
                 .replace("max_message_timeout: 300s", "")
                 .replace("request_attributes: [source.address]", "")
         })
