@@ -20,7 +20,8 @@ local function restoration(marker, known, known_at, known_on, survived, receipt)
   local new = { at = known_at, server = known_on, known = known, survived = survived }
   local written, added = now, 0
   if marker and #marker == 44 then
-    local old, old_written, old_receipt = {}, nil, nil
+    local old = {}
+    local old_written, old_receipt
     old_written, old.at, old.server, old.known, old.survived, old_receipt =
       select(3, unpack_from(MARKER_VALUE, marker))
     -- Knowledge from after the marker was written is about a later loss.
