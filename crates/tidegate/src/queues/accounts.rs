@@ -9,7 +9,7 @@ use super::{
 
 /// A tenant that comes back starts this many usual requests before the others, so that its small bursts do not wait
 /// for a whole round of them.
-const HEAD_START: f64 = 4.0;
+const HEAD_START: f64 = 6.0;
 /// No permit counts as held for more than so many times the usual, or the end of one stream would shut its tenant
 /// out for long.
 const MAX_RATIO: f64 = 1_000.0;
@@ -89,9 +89,11 @@ impl Accounts {
             self.cost.add(cost);
         }
         // The clock also creeps on for those that use their head start, or a crowd of new tenants would stop it and
-        // keep the others waiting for ever.
-        let creep =
-            weighted(cost.min(self.cost.get()) / tenants.max(1) as f64, Tenant::USUAL_WEIGHT);
+        // keep the others waiting for ever. Tenants with a backlog must not make it creep. They are never lifted, so it
+        // would run away from them, and a returning tenant would start behind them all.
+        let has_backlog = lane.is_some_and(|lane| lane.places.len() > 1);
+        let step = if has_backlog { 0.0 } else { cost.min(self.cost.get()) };
+        let creep = weighted(step / tenants.max(1) as f64, Tenant::USUAL_WEIGHT);
         let clock = &mut self.clocks[usize::from(claim.is_ordinary)];
         *clock =
             if served < *clock && tenants > CROWD { *clock + creep } else { served.max(*clock) };

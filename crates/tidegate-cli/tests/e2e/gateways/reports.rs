@@ -139,8 +139,13 @@ async fn both_servers_hear_their_reports_during_a_restart(store: &str) {
     old.logs("draining").await;
 
     let mut new = Server::serving(TWO_AT_ONCE, &flags).await;
-    finish(ticket(&new, "c").await).await;
-    counts(&new, "tickets_total{end=\"finished\"} 1").await;
+    // The new server asks for copies a moment after it starts, so this report is repeated until one arrives.
+    let line = ticket(&new, "c").await;
+    eventually("a copy", async || {
+        finish(line.clone()).await;
+        new.metrics().await.contains("tickets_total{end=\"finished\"} 1")
+    })
+    .await;
     finish(running).await;
     assert_eq!(old.exit_code().await, Some(0));
     new.logs("reports is on udp:").await;
