@@ -142,7 +142,7 @@ async fn a_client_that_stalls_its_upload_cannot_open_a_breaker() {
 async fn forward_auth_leaves_out_what_needs_an_end_and_says_so() {
     let mut server = Server::serving("limits: [{name: slots, concurrency: 0}]", "").await;
     assert_eq!(status(server.get("/v1/auth").header("x-forwarded-uri", "/")).await, 200);
-    assert!(server.logs("does not apply at forward-auth").await.contains("slots"));
+    assert!(server.logs("cannot be enforced on requests").await.contains("slots"));
 }
 
 const TICKETED: &str = "limits:
